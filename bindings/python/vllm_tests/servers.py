@@ -1,4 +1,7 @@
-"""Real vLLM servers and a router, as processes."""
+"""Real vLLM servers and a router, as processes.
+
+The servers run whichever vLLM this Python finds, so PYTHONPATH chooses the version (see scripts/install-vllm).
+"""
 
 import http.client
 import json
@@ -36,12 +39,14 @@ def eventually(holds, seconds=120):
 class Process:
     """An HTTP server on a port of its own, killed with all its children when a `with` block ends."""
 
-    def __init__(self, command, environment=None):
+    def __init__(self, command, environment=None, host="127.0.0.1"):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
-        self.url, self.log = f"http://127.0.0.1:{self.port}", tempfile.TemporaryFile()  # noqa: SIM115
+        self.host = host
+        self.url = f"http://{host}:{self.port}"
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(self.port)],
+            [*command, "--host", host, "--port", str(self.port)],
             env=ENVIRONMENT | os.environ | (environment or {}),
             stdout=self.log,
             stderr=self.log,
@@ -64,12 +69,12 @@ class Process:
         return os.pread(self.log.fileno(), 1 << 28, 0).decode(errors="replace")
 
     def is_up(self):
-        assert self.process.poll() is None, "the server has ended"
+        assert self.process.poll() is None, f"the server at {self.url} has ended"
         with suppress(OSError):
             return self.start("/health").getresponse().status == 200
 
     def start(self, path, body=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=300)
         connection.request(
             "POST" if body else "GET", path, body and json.dumps(body), {"content-type": "application/json"}
         )
@@ -87,8 +92,12 @@ class Process:
         return tokens_of(answer(self.ask(prompt, **more)))
 
     def metric(self, name, label=""):
-        lines = re.findall(rf"^vllm:{name}\{{(.*)\}} (\S+)$", self.get("/metrics"), re.MULTILINE)
-        assert lines, name
+        """The sum of the series whose labels contain `label`. A series that has not been used yet counts as 0."""
+        text = self.get("/metrics")
+        lines = re.findall(rf"^vllm:{name}\{{(.*)\}} (\S+)$", text, re.MULTILINE)
+        # Even a metric with no series is declared, so a misspelt name does not pass for 0.
+        family = re.sub(r"_(sum|count|bucket)$", "", name)
+        assert lines or f"# TYPE vllm:{family} " in text, f"the server has no metric {name}"
         return sum(float(value) for labels, value in lines if label in labels)
 
 
@@ -102,13 +111,19 @@ def tokens_of(completion):
     return completion["choices"][0]["token_ids"]
 
 
-def vllm(role, *flags, model=MODEL, connector="KvfabricConnector", environment=None, **settings):
-    config = {"kv_connector": connector, "kv_role": role, "kv_load_failure_policy": "recompute"}
+def vllm_command(role, *flags, model=MODEL, connector="KvfabricConnector", **settings):
+    """With None for a role, the server has no connector."""
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     command += [] if "--compilation-config" in flags else ["--enforce-eager"]
     command += FLAGS
-    command += ["--kv-transfer-config", json.dumps(config | {"kv_connector_extra_config": settings})]
-    return Process([*command, "--max-num-seqs", "16", "--enable-prompt-tokens-details", *flags], environment)
+    if role:
+        config = {"kv_connector": connector, "kv_role": role, "kv_load_failure_policy": "recompute"}
+        command += ["--kv-transfer-config", json.dumps(config | {"kv_connector_extra_config": settings})]
+    return [*command, "--max-num-seqs", "16", "--enable-prompt-tokens-details", *flags]
+
+
+def vllm(role, *flags, environment=None, **settings):
+    return Process(vllm_command(role, *flags, **settings), environment)
 
 
 def router(prefill, decode, *flags, model=MODEL):
