@@ -43,6 +43,29 @@ pub enum Error {
     /// The GPU is missing, is out of memory, or failed.
     #[error(transparent)]
     Cuda(#[from] kvfabric_cuda::Error),
+    /// Two caches have no layer in common, or no head or position of one.
+    #[error("the two sides share nothing (layers from {ours:?} here, from {theirs:?} there); join ranks that overlap")]
+    NothingShared { ours: String, theirs: String },
+    /// A cache's description, or a call that refers to it, makes no sense.
+    #[error("{0}")]
+    Description(String),
+    /// The cause lies in one group, layer or plane of a cache.
+    #[error("in {place}, {cause}")]
+    In { place: String, cause: Box<Error> },
+}
+
+impl Error {
+    pub(crate) fn in_group(self, group: &str) -> Self {
+        Self::In { place: format!("group {group:?}"), cause: Box::new(self) }
+    }
+
+    pub(crate) fn in_layer(self, layer: &str) -> Self {
+        Self::In { place: format!("layer {layer:?}"), cause: Box::new(self) }
+    }
+
+    pub(crate) fn in_plane(self, layer: &str, plane: &str) -> Self {
+        Self::In { place: format!("plane {plane:?} of layer {layer:?}"), cause: Box::new(self) }
+    }
 }
 
 pub(crate) fn within(field: &'static str, value: usize, min: usize, max: usize) -> Result<(), Error> {

@@ -2,7 +2,10 @@
 
 use std::{fmt, ops::Range};
 
-use crate::error::{Error, within};
+use crate::{
+    Format,
+    error::{Error, within},
+};
 
 /// The type of one element. The pool never interprets it; it only needs the size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,7 +17,7 @@ pub enum DType {
     F16,
     /// IEEE single precision.
     F32,
-    /// Any 8-bit format, as opaque bytes.
+    /// Any 8-bit format. [`Layout::with_format`] says which.
     Fp8,
 }
 
@@ -27,16 +30,20 @@ impl DType {
             Self::F32 => 4,
         }
     }
-}
 
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+    pub(crate) const fn name(self) -> &'static str {
+        match self {
             Self::Bf16 => "bf16",
             Self::F16 => "f16",
             Self::F32 => "f32",
             Self::Fp8 => "fp8",
-        })
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
     }
 }
 
@@ -90,6 +97,8 @@ pub struct Layout {
     pub head_dim: usize,
     /// The type of each element.
     pub dtype: DType,
+    /// The exact format, where the type has several. If either side names none, the types alone must match.
+    pub format: Option<Format>,
     /// Tokens per page.
     pub block_tokens: usize,
     /// Where K and V lie.
@@ -117,12 +126,29 @@ impl Layout {
     /// Token-major pages of 16 tokens, with K and V apart.
     pub const fn new(layers: usize, heads: usize, head_dim: usize, dtype: DType) -> Self {
         let (parts, order) = (Parts::Apart, Order::TokenMajor);
-        Self { layers, first_layer: 0, heads, first_head: 0, head_dim, dtype, block_tokens: 16, parts, order }
+        Self {
+            layers,
+            first_layer: 0,
+            heads,
+            first_head: 0,
+            head_dim,
+            dtype,
+            format: None,
+            block_tokens: 16,
+            parts,
+            order,
+        }
     }
 
     /// Pages of 16 tokens, each token one latent vector of `latent_dim` elements (MLA).
     pub const fn latent(layers: usize, latent_dim: usize, dtype: DType) -> Self {
         Self::new(layers, 1, latent_dim, dtype).with_parts(Parts::Latent)
+    }
+
+    /// Names the exact format, such as `float8_e4m3fn`, so that a peer with another is refused.
+    #[must_use]
+    pub const fn with_format(self, format: Format) -> Self {
+        Self { format: Some(format), ..self }
     }
 
     /// Sets the tokens per page.
@@ -171,6 +197,9 @@ impl Layout {
         let kind = |layout: &Self| if layout.parts == Parts::Latent { "a latent" } else { "K and V" };
         same("layout", kind(self), kind(other))?;
         same("dtype", self.dtype, other.dtype)?;
+        if let (Some(ours), Some(theirs)) = (self.format, other.format) {
+            same("element format", ours, theirs)?;
+        }
         same("head size", self.head_dim, other.head_dim)?;
         overlap("head range", self.head_range(), other.head_range())
     }
@@ -236,7 +265,7 @@ impl Layout {
     }
 }
 
-fn same<T: PartialEq + ToString>(field: &'static str, ours: T, theirs: T) -> Result<(), Error> {
+pub(crate) fn same<T: PartialEq + ToString>(field: &'static str, ours: T, theirs: T) -> Result<(), Error> {
     if ours == theirs {
         return Ok(());
     }

@@ -3,6 +3,8 @@
 //! A [`Layout`] says how K and V lie in a page. A [`Pool`] lends out [`Pages`], which return to it when dropped, and
 //! remembers finished prompts in a prefix cache. [`map_runs`] turns one layout's pages into another's as byte runs.
 //!
+//! A model whose layers differ, or that keeps more than K and V, has a [`Cache`], which lends out a [`State`].
+//!
 //! ```
 //! use kvfabric_pool::{DType, Layout, Pool};
 //!
@@ -15,8 +17,10 @@
 //! # Ok::<(), kvfabric_pool::Error>(())
 //! ```
 
+mod cache;
 mod device;
 mod error;
+mod format;
 mod host;
 mod layout;
 mod ledger;
@@ -27,7 +31,11 @@ mod placement;
 mod pool;
 mod prefix;
 
+pub use cache::{Cache, Group, Plane, State, Stripe, Table};
+#[doc(hidden)]
+pub use cache::{End, GroupOutline, LayerOutline, Outline, PlaneOutline, Role, Track, Unit, pair};
 pub use error::Error;
+pub use format::Format;
 pub use host::HostMemory;
 pub use layout::{DType, Layout, Order, Part, Parts, Strides};
 pub use mapping::{Run, Selection, Side, map_runs};

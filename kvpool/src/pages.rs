@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Error, Part, Pool, Side, error::below};
+use crate::{Cache, Error, Part, Pool, Side, State, Table, error::below};
 
 /// The number of a page in its pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -100,6 +100,15 @@ impl Pages {
     pub fn pin(&self) -> Pinned {
         self.pool.ledger().share(&self.table);
         Pinned { pool: self.pool.clone(), table: self.table.clone() }
+    }
+
+    /// Like [`pin`](Self::pin), as a state of `cache`. It gives none unless that was made from these pages' pool.
+    #[doc(hidden)]
+    pub fn pin_in(&self, cache: &Cache) -> Option<State> {
+        cache.pool().filter(|pool| pool.is(&self.pool))?.ledger().share(&self.table);
+        let mut state = State::empty(cache.clone());
+        state.push(Table::new(self.table.clone(), self.tokens), self.table.len());
+        Some(state)
     }
 
     /// Checks that nothing else holds the pages past the cached prefix, so that filling them disturbs no reader.

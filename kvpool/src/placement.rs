@@ -1,6 +1,6 @@
 //! Where a caller's own tensors keep their pages.
 
-use crate::{Error, Layout, Order, Parts, Segment, Strides, error::within, pool::check_size};
+use crate::{Error, Layout, Memory, Order, Parts, Segment, Strides, error::within, pool::check_size};
 
 /// The addresses and strides of a cache that is not packed as its [`Layout`] alone would have it, for
 /// [`Pool::place`](crate::Pool::place). Pages may be padded, layers may alternate, and K and V may be separate tensors.
@@ -68,27 +68,49 @@ impl Placement {
         // One byte past K, so that no run goes on from K into a V that lies elsewhere.
         let part = if woven { gap } else { reach.extent + 1 };
 
-        let mut segments: Vec<Segment> = Vec::new();
-        for address in starts {
-            match segments.last_mut() {
-                Some(last) if address < last.address + last.len => last.len = address + reach.extent - last.address,
-                _ => segments.push(Segment { address, len: reach.extent }),
-            }
-        }
+        let segments = merge(starts.into_iter().map(|address| Segment { address, len: reach.extent }).collect());
         let strides = Strides { part, page: self.page, token: self.token, head: self.head };
         Ok(Geometry { layout: layout.with_parts(parts).with_order(order), strides, segments })
     }
 }
 
-struct Reach {
+/// Puts segments in address order, and joins those that overlap.
+pub(crate) fn merge(mut parts: Vec<Segment>) -> Vec<Segment> {
+    parts.sort_unstable_by_key(|part| part.address);
+    let mut segments: Vec<Segment> = Vec::new();
+    for part in parts {
+        match segments.last_mut() {
+            Some(last) if part.address < last.address + last.len => {
+                last.len = last.len.max(part.address + part.len - last.address);
+            }
+            _ => segments.push(part),
+        }
+    }
+    segments
+}
+
+pub(crate) fn check_covered(parts: &[Segment], memory: &impl Memory) -> Result<(), Error> {
+    let covered = |part: &Segment| {
+        let around = |all: &Segment| all.address <= part.address && part.address - all.address + part.len <= all.len;
+        memory.segments().iter().any(around)
+    };
+    match parts.iter().find(|part| !covered(part)) {
+        Some(Segment { address, len }) => {
+            Err(Error::Memory(format!("the pages take {len} bytes at {address:#x}, outside the given memory")))
+        }
+        None => Ok(()),
+    }
+}
+
+pub(crate) struct Reach {
     /// From the first byte to the last.
-    extent: usize,
+    pub(crate) extent: usize,
     /// From the first byte to the first gap.
-    contiguous: usize,
+    pub(crate) contiguous: usize,
 }
 
 /// Checks that the axes, each a stride and a count, give every vector a place of its own.
-fn measure(vector: usize, axes: &mut [(usize, usize)]) -> Result<Reach, Error> {
+pub(crate) fn measure(vector: usize, axes: &mut [(usize, usize)]) -> Result<Reach, Error> {
     axes.sort_unstable();
     let mut reach = Reach { extent: vector, contiguous: vector };
     for &(stride, count) in axes.iter().filter(|(_, count)| *count > 1) {

@@ -6,11 +6,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::{
-    Device, Error, Layout, Memory, PageId, Pages, Placement, Segment, Side, Strides,
+    Device, Error, Layout, Memory, PageId, Pages, Placement, Side, Strides,
     device::{DeviceMemory, Window},
     error::within,
     host::HostMemory,
     ledger::Ledger,
+    placement::check_covered,
     prefix::{BlockHash, block_hashes},
 };
 
@@ -93,14 +94,7 @@ impl Pool {
     /// The strides decide the pool's [`order`](Layout::order), and its [`parts`](Layout::parts) unless it is a latent.
     pub fn place(layout: Layout, pages: usize, placement: Placement, memory: impl Memory) -> Result<Self, Error> {
         let geometry = placement.resolve(layout, pages)?;
-        let covered = |part: &Segment| {
-            let around =
-                |all: &Segment| all.address <= part.address && part.address - all.address + part.len <= all.len;
-            memory.segments().iter().any(around)
-        };
-        if let Some(Segment { address, len }) = geometry.segments.iter().find(|part| !covered(part)) {
-            return Err(Error::Memory(format!("the pages take {len} bytes at {address:#x}, outside the given memory")));
-        }
+        check_covered(&geometry.segments, &memory)?;
         Self::build(geometry.layout, pages, geometry.strides, placement.starts, memory)
     }
 
