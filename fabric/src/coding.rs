@@ -2,6 +2,7 @@ use std::{fmt, str::FromStr};
 
 use crate::{
     DType, Error,
+    pool::Track,
     transport::{Codec, Float},
 };
 
@@ -16,7 +17,8 @@ pub enum Coding {
     Off,
     /// Without loss, always.
     Lossless,
-    /// Rounded to 8 bits, always, **which changes the model's answers**. Both sides must choose it.
+    /// Rounded to 8 bits, always, **which changes the model's answers**. Both sides must choose it. It rounds only
+    /// planes named `k`, `v` or `latent`, and sends all others without loss.
     Fp8,
 }
 
@@ -24,8 +26,8 @@ impl Coding {
     const NAMES: [(Self, &str); 4] =
         [(Self::Auto, "auto"), (Self::Off, "off"), (Self::Lossless, "lossless"), (Self::Fp8, "fp8")];
 
-    pub(crate) fn codec(self, dtype: DType) -> Option<Codec> {
-        let float = match dtype {
+    pub(crate) fn codec(self, track: &Track) -> Option<Codec> {
+        let float = match track.dtype? {
             DType::Bf16 => Float::Bf16,
             DType::F16 => Float::F16,
             DType::F32 => Float::F32,
@@ -33,8 +35,8 @@ impl Coding {
         };
         match self {
             Self::Off => None,
-            Self::Auto | Self::Lossless => Some(Codec::Lossless(float)),
-            Self::Fp8 => Some(Codec::Fp8(float)),
+            Self::Fp8 if track.is_kv => Some(Codec::Fp8(float)),
+            Self::Auto | Self::Lossless | Self::Fp8 => Some(Codec::Lossless(float)),
         }
     }
 }

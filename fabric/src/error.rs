@@ -40,4 +40,7 @@ pub enum Error {
     /// Too many hand-offs are under way.
     #[error("{limit} hand-offs are under way already, which is the limit; wait until some have ended")]
     TooMany { limit: usize },
+    /// The sender lacks positions that the receiver needs, or its slot belongs to another token count.
+    #[error("hand-off {id} cannot be whole: {cause}")]
+    Lacking { id: HandoffId, cause: String },
 }

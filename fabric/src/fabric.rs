@@ -1,10 +1,11 @@
 use std::{fmt, net::SocketAddr, sync::Arc, time::Instant};
 
 use crate::{
-    Error, HandoffId, Options, Pages, Peer, Pending, Pool, Received, Sending, driver::Running, pool, transport,
+    Cache, Error, HandoffId, Options, Pages, Peer, Pending, Pool, Received, Sending, State, driver::Running,
+    handoff::Request, pool, transport,
 };
 
-/// One pool's connections to its peers. Clones share it.
+/// One cache's connections to its peers. Clones share it.
 ///
 /// It runs until the last clone, [`Peer`] and hand-off are dropped. That last drop blocks until the peers have had the
 /// last commits, which takes a round trip, or up to three seconds if one has stopped answering.
@@ -14,12 +15,31 @@ pub struct Fabric(Arc<Running>);
 impl Fabric {
     /// Starts the fabric's threads, and listens if the options say so.
     pub fn new(pool: Pool, options: Options) -> Result<Self, Error> {
-        Ok(Self(Arc::new(Running::start(pool, options)?)))
+        Self::with_cache(pool.into(), options)
+    }
+
+    /// Like [`new`](Self::new), for a model with several groups or with layers that differ.
+    pub fn with_cache(cache: Cache, options: Options) -> Result<Self, Error> {
+        Ok(Self(Arc::new(Running::start(cache, options)?)))
     }
 
     /// The pool whose pages it moves.
+    ///
+    /// # Panics
+    ///
+    /// If it was built [with a cache](Self::with_cache) that is no pool.
     pub fn pool(&self) -> &Pool {
-        &self.0.core().pool
+        self.cache().pool().expect("this fabric's cache is no pool; call `cache` instead")
+    }
+
+    /// The cache whose pages it moves.
+    pub fn cache(&self) -> &Cache {
+        &self.0.core().cache
+    }
+
+    /// The address to give to peers: the [advertised](Options::with_advertised) one, or else the local one.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.0.host.address()
     }
 
     /// The address that it listens on, with the real port if port 0 was asked for.
@@ -31,18 +51,38 @@ impl Fabric {
     ///
     /// Dropping the future does not stop the attempt.
     pub async fn connect(&self, address: impl Into<SocketAddr>) -> Result<Peer, Error> {
-        self.dial(address.into()).await
+        self.connect_any(vec![address.into()]).await
+    }
+
+    /// Like [`connect`](Self::connect), to whichever of one fabric's addresses answers first, such as those of its name.
+    ///
+    /// It dials at once, and not only when the result is awaited.
+    pub fn connect_any(&self, addresses: Vec<SocketAddr>) -> impl Future<Output = Result<Peer, Error>> + Send + use<> {
+        let running = self.0.clone();
+        let host = running.host.clone();
+        let attempt = running.spawn(async move { host.connect(&addresses).await });
+        async {
+            let contact =
+                attempt.await.map_err(|panic| transport::Error::Io(format!("a transport failed: {panic}")))??;
+            Ok(Peer::new(running, contact))
+        }
     }
 
     /// Dials all the ranks of another worker at once, and gives those that share heads and layers with this one.
     ///
     /// Dropping the future does not stop the attempts.
     pub async fn connect_ranks(&self, addresses: &[SocketAddr]) -> Result<Vec<Peer>, Error> {
-        let (attempts, mut peers) =
-            (addresses.iter().map(|&address| self.dial(address)).collect::<Vec<_>>(), Vec::new());
+        self.connect_any_of_ranks(addresses.iter().map(|&address| vec![address]).collect()).await
+    }
+
+    /// Like [`connect_ranks`](Self::connect_ranks), where each rank may have several addresses.
+    #[doc(hidden)]
+    pub async fn connect_any_of_ranks(&self, ranks: Vec<Vec<SocketAddr>>) -> Result<Vec<Peer>, Error> {
+        let attempts: Vec<_> = ranks.into_iter().map(|addresses| self.connect_any(addresses)).collect();
+        let mut peers = Vec::new();
         for attempt in attempts {
             match attempt.await {
-                Err(Error::Pool(pool::Error::Disjoint { .. })) => {}
+                Err(Error::Pool(pool::Error::Disjoint { .. } | pool::Error::NothingShared { .. })) => {}
                 peer => peers.push(peer?),
             }
         }
@@ -50,16 +90,6 @@ impl Fabric {
             return Err(Error::Invalid("none of those ranks shares a head and a layer with this one".into()));
         }
         Ok(peers)
-    }
-
-    fn dial(&self, address: SocketAddr) -> impl Future<Output = Result<Peer, Error>> {
-        let host = self.0.host.clone();
-        let attempt = self.0.spawn(async move { host.connect(address).await });
-        async {
-            let contact =
-                attempt.await.map_err(|panic| transport::Error::Io(format!("a transport failed: {panic}")))??;
-            Ok(Peer::new(self.0.clone(), contact))
-        }
     }
 
     /// Waits for the next peer that dialled this fabric. Dropping the future loses none.
@@ -78,29 +108,58 @@ impl Fabric {
     /// It is for a receiver that is chosen after prefill. The deadline is then the lease on the pages. Ranks that
     /// [`gather`](Self::gather) it each take their share, and it ends when all of them have.
     pub fn offer(&self, id: HandoffId, pages: &Pages, deadline: Instant) -> Result<Sending, Error> {
-        Sending::start(&self.0, &[], id, pages, deadline)
+        Sending::of_pages(&self.0, &[], id, pages, deadline)
+    }
+
+    /// Like [`offer`](Self::offer), for every group of a [`Cache`]. Nothing counts as released yet.
+    pub fn offer_state(&self, id: HandoffId, state: &State, deadline: Instant) -> Result<Sending, Error> {
+        Sending::of_state(&self.0, &[], id, state, deadline)
     }
 
     /// Like [`Peer::send`], but to several ranks, each of which gets the heads and layers that it holds.
     ///
     /// It succeeds when every share has landed. If one fails, those still under way fail too.
     pub fn scatter(&self, peers: &[Peer], id: HandoffId, pages: &Pages, deadline: Instant) -> Result<Sending, Error> {
-        if peers.is_empty() {
-            return Err(Error::Invalid("there is no peer to send to; give at least one".into()));
-        }
-        Sending::start(&self.0, peers, id, pages, deadline)
+        Sending::of_pages(&self.0, at_least_one(peers)?, id, pages, deadline)
+    }
+
+    /// Like [`scatter`](Self::scatter), to one peer or more, for every group of a [`Cache`]. Nothing counts as released yet.
+    pub fn send_state(&self, to: &[Peer], id: HandoffId, state: &State, deadline: Instant) -> Result<Sending, Error> {
+        Sending::of_state(&self.0, at_least_one(to)?, id, state, deadline)
     }
 
     /// Like [`Peer::receive`], but from all the ranks of a worker that share heads and layers with this one.
     ///
     /// The pages come back only when every rank has committed. Of ranks that hold the same heads, one sends the bytes.
     pub fn gather(&self, peers: &[Peer], id: HandoffId, pages: Pages, deadline: Instant) -> Pending<Received> {
-        Pending::receive(&self.0, peers, self.0.host.options.replicas, id, pages, deadline)
+        self.request(peers, id, deadline).fill_pages(pages)
     }
+
+    /// Like [`gather`](Self::gather), as [`Peer::receive_state`] is like [`Peer::receive`].
+    pub fn gather_state(
+        &self,
+        from: &[Peer],
+        id: HandoffId,
+        state: State,
+        deadline: Instant,
+    ) -> Pending<Received<State>> {
+        self.request(from, id, deadline).fill_state(state)
+    }
+
+    fn request<'a>(&'a self, peers: &'a [Peer], id: HandoffId, deadline: Instant) -> Request<'a> {
+        Request { running: &self.0, peers, replicas: self.0.host.options.replicas, id, deadline }
+    }
+}
+
+fn at_least_one(peers: &[Peer]) -> Result<&[Peer], Error> {
+    if peers.is_empty() {
+        return Err(Error::Invalid("there is no peer to send to; give at least one".into()));
+    }
+    Ok(peers)
 }
 
 impl fmt::Debug for Fabric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fabric").field("address", &self.local_address()).field("pool", self.pool()).finish()
+        f.debug_struct("Fabric").field("address", &self.local_address()).field("cache", self.cache()).finish()
     }
 }

@@ -1,11 +1,17 @@
 //! Feeds any bytes to the protocol, as a peer that holds the key could. `scripts/fuzz` runs it.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 use crate::{
-    DType, Device, HandoffId, Layout, Options,
-    driver::Hello,
-    protocol::{Action, Label, Machine, Message, PeerId, RailSpec, ReceiveSpec, SendSpec, Terms},
+    Cache, DType, Device, Group, HandoffId, Layout, Options, Plane, Pool,
+    driver::{Details, Hello},
+    pool::{Role, State},
+    protocol::{
+        Action, Ask, Label, Machine, Message, Patch, PeerId, RailSpec, ReceiveSpec, Released, SendSpec, Shape, Terms,
+    },
     transport::{Capacity, Slice},
 };
 
@@ -13,7 +19,17 @@ const PEER: PeerId = PeerId(0);
 const LAYOUT: Layout = Layout::new(2, 2, 4, DType::Fp8).with_block_tokens(4);
 const ASKED: std::ops::Range<usize> = 2..9;
 
-/// A greeting, or a 0 for one like ours, and then messages and slices. Returns how many hand-offs ended whole.
+/// A request's pages in a pool, and in a cache with a plane of each kind.
+static STATES: LazyLock<[State; 2]> = LazyLock::new(|| {
+    let plane = |name: &str| Plane::new(name, DType::Fp8, 2, 4);
+    let paged = Group::paged("paged", 3, 4).with_layer("0", [plane("k"), plane("packed").opaque()]);
+    let slots = Group::slots("slots", 1).with_layer("1", [plane("state").with_rows(3)]);
+    let caches = [Pool::new(LAYOUT, 3).unwrap().into(), Cache::new(vec![paged, slots]).unwrap()];
+    caches.map(|cache: Cache| cache.try_reserve(ASKED.end).unwrap())
+});
+
+/// One byte that picks our cache and the peer's greeting, that greeting unless it is like ours, and then messages and
+/// slices. Returns how many hand-offs ended whole.
 pub fn control(input: &[u8]) -> usize {
     let (mut whole, mut machine) = (0, Machine::new());
     play(input, &mut machine, &mut whole);
@@ -22,23 +38,31 @@ pub fn control(input: &[u8]) -> usize {
 
 /// Gives none where the session would end.
 fn play(input: &[u8], machine: &mut Machine<(), ()>, whole: &mut usize) -> Option<()> {
-    let (theirs, mut input) = match input.split_first()? {
-        (0, rest) => (LAYOUT, rest),
-        (_, rest) => {
-            let (hello, rest) = postcard::take_from_bytes::<Hello>(rest).ok()?;
-            let _ = hello.rails("tcp", "it");
-            (Hello::new(0, None, &Options::new(""), &LAYOUT, Device::Host, false).agree(&hello).ok()?, rest)
-        }
-    };
-    let (terms, mut now) = (Terms::new(([127, 0, 0, 1], 1).into(), LAYOUT, theirs).ok()?, Instant::now());
+    let (&choice, mut input) = input.split_first()?;
+    let state = &STATES[usize::from(choice & 1)];
+    let ours = Shape::of(state.cache());
+    let mut theirs = Shape::of(state.cache());
+    let minor = u32::from(choice % 8 != 2 && choice % 8 != 3);
+    if choice & 2 != 0 {
+        let hello: Hello = take(&mut input)?;
+        let details: Option<Details> = if minor > 0 { Some(take(&mut input)?) } else { None };
+        let _ = hello.rails("tcp", "it");
+        let our_hello = Hello::new(0, None, &Options::new(""), ours.layout.as_ref(), Device::Host, false);
+        theirs = our_hello.agree(&hello, details).ok()?;
+    }
+    let terms = Terms::new(([127, 0, 0, 1], 1).into(), minor, &ours, &theirs).ok()?;
+    let groups = ours.outline.groups.len();
+    let mut now = Instant::now();
     machine.add_peer(PEER, terms.clone());
     for id in 0..2 {
         let (capacity, deadline) = (Capacity::new(1, 64, 1e6), now + Duration::from_secs(1));
         let (name, round_trip, switch) = Default::default();
         machine.add_rail(PEER, RailSpec { id, name, capacity, round_trip, standby: false, switch }, now).ok()?;
         let (peer, id) = ((id == 0).then_some(PEER), HandoffId(id.into()));
-        machine.gather(ReceiveSpec { id, tokens: ASKED, deadline, replicas: 0 }, &[PEER], (), now).ok()?;
-        let send = machine.send(SendSpec { peer, id, layers: 2, tokens: 9, cached: 0, deadline }, (), now).ok()?;
+        let asks = vec![Ask::up_to(ASKED); groups];
+        machine.gather(ReceiveSpec { id, asks, deadline, replicas: 0 }, &[PEER], (), now).ok()?;
+        let released = Released::new(ours.outline.clone(), vec![0..ASKED.end; groups], 0);
+        let send = machine.send(SendSpec { peer, id, released, deadline }, (), now).ok()?;
         machine.commit(send, Vec::new(), now);
     }
     let mut flying = Vec::new();
@@ -62,11 +86,7 @@ fn play(input: &[u8], machine: &mut Machine<(), ()>, whole: &mut usize) -> Optio
                 let ((tag, len), rest) = postcard::take_from_bytes::<([u8; 24], usize)>(rest).ok()?;
                 let label = (1..=Slice::MAX_BYTES).contains(&len).then(|| Label::from_tag(&tag))?;
                 if machine.sink(PEER, &label, len).ok()?.is_some() {
-                    let mut layers = label.patch.layers.clone().map(|layer| layer + theirs.first_layer);
-                    assert!(
-                        layers.all(|layer| layer < LAYOUT.layers) && label.patch.cells() * terms.cell_bytes() == len
-                    );
-                    assert!(label.patch.tokens.clone().all(|token| ASKED.contains(&token)));
+                    check_place(state, &terms, &label.patch, len);
                 }
                 machine.landed(PEER, &label);
                 rest
@@ -80,6 +100,31 @@ fn play(input: &[u8], machine: &mut Machine<(), ()>, whole: &mut usize) -> Optio
             }
         };
     }
+}
+
+fn take<T: serde::de::DeserializeOwned>(input: &mut &[u8]) -> Option<T> {
+    let (value, rest) = postcard::take_from_bytes(input).ok()?;
+    *input = rest;
+    Some(value)
+}
+
+/// A slice that is given a place lies in the receiver's pages, and fills that place exactly.
+fn check_place(state: &State, terms: &Terms, patch: &Patch, len: usize) {
+    let memory = state.cache().memory().segments()[0];
+    let mut bytes = 0;
+    for track in terms.incoming.tracks_of(patch) {
+        if terms.between_pools.is_some() {
+            assert!(track.end(Role::Receiver).layer < LAYOUT.layers);
+            assert!(patch.steps.clone().all(|token| ASKED.contains(&token)));
+            bytes += patch.steps.len() * track.step_bytes;
+            continue;
+        }
+        track.visit(Role::Receiver, state.cache(), state.tables(), patch.steps.clone(), |run| {
+            assert!(memory.address <= run.address && run.address + run.len <= memory.address + memory.len);
+            bytes += run.len;
+        });
+    }
+    assert_eq!(bytes, len);
 }
 
 #[test]

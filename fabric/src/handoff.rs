@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    ops::Range,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -11,10 +12,10 @@ use std::{
 use tokio::sync::oneshot;
 
 use crate::{
-    Error, Pages, Peer, Report,
+    Error, Pages, Peer, Report, State, Table,
     cuda::Event,
     driver::{Awaited, Inbound, Outbound, Outcome, Running},
-    protocol::{Key, ReceiveSpec, SendSpec},
+    protocol::{Ask, Key, ReceiveSpec, Released, SendSpec},
 };
 
 /// The name that both sides give a hand-off. Use a new one for each attempt at each request.
@@ -30,10 +31,10 @@ impl fmt::Display for HandoffId {
 /// What a receive ends with.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Received {
+pub struct Received<P = Pages> {
     /// Whole in every layer up to [`Pages::tokens`], which is less than was reserved if the sender had fewer. The
-    /// pages beyond stay reserved, for [`Pages::grow`].
-    pub pages: Pages,
+    /// pages beyond stay reserved, for [`Pages::grow`]. A [`State`] has all that its tables needed.
+    pub pages: P,
     /// What moved, and how long it took.
     pub report: Report,
     /// What the sender passed to [`Sending::commit_with`].
@@ -49,18 +50,42 @@ pub struct Sending(Pending<Report>);
 
 impl Sending {
     /// With no peers, it is an offer.
-    pub(crate) fn start(
+    pub(crate) fn of_pages(
         running: &Arc<Running>,
         peers: &[Peer],
         id: HandoffId,
         pages: &Pages,
         deadline: Instant,
     ) -> Result<Self, Error> {
-        check_pool(running, pages)?;
-        let (ids, layers) = (Peer::ids(peers, running)?, pages.pool().layout().layers);
+        Self::start(running, peers, id, pin_pages(running, pages)?, pages.cached(), deadline)
+    }
+
+    /// With no peers, it is an offer.
+    pub(crate) fn of_state(
+        running: &Arc<Running>,
+        peers: &[Peer],
+        id: HandoffId,
+        state: &State,
+        deadline: Instant,
+    ) -> Result<Self, Error> {
+        check_cache(running, state)?;
+        Self::start(running, peers, id, state.pin(), 0, deadline)
+    }
+
+    /// The first `cached` positions count as released.
+    fn start(
+        running: &Arc<Running>,
+        peers: &[Peer],
+        id: HandoffId,
+        pinned: State,
+        cached: usize,
+        deadline: Instant,
+    ) -> Result<Self, Error> {
+        let ids = Peer::ids(peers, running)?;
         let peer = if let [only] = ids[..] { Some(only) } else { None };
-        let spec = SendSpec { peer, id, layers, tokens: pages.tokens(), cached: pages.cached(), deadline };
-        let (loan, outcome) = Outbound::new(pages);
+        let released = Released::new(pinned.cache().outline().clone(), positions(&pinned), cached);
+        let spec = SendSpec { peer, id, released, deadline };
+        let (loan, outcome) = Outbound::new(pinned);
         let key = running.core().with(|machine, now| {
             Peer::check_all(peers)
                 .inspect_err(|lost| ids.iter().for_each(|&peer| machine.reject(peer, id, &lost.to_string(), now)))?;
@@ -73,12 +98,22 @@ impl Sending {
     ///
     /// This is for chunked prefill that takes its pages chunk by chunk.
     pub fn extend(&self, pages: &Pages) -> Result<(), Error> {
-        check_pool(&self.0.running, pages)?;
-        let Some(key) = self.0.key else { return Ok(()) };
-        self.0.running.core().with(|machine, _| machine.extend(key, pages.tokens(), |loan| loan.extend(pages)))
+        self.hold(pin_pages(&self.0.running, pages)?)
     }
 
-    /// Lets a layer go: its K and V are written for every token, and will not be written again.
+    /// Like [`extend`](Self::extend), in each group. One that has had no positions so far may now start anywhere.
+    pub fn extend_state(&self, state: &State) -> Result<(), Error> {
+        check_cache(&self.0.running, state)?;
+        self.hold(state.pin())
+    }
+
+    fn hold(&self, pinned: State) -> Result<(), Error> {
+        let Some(key) = self.0.key else { return Ok(()) };
+        let held = positions(&pinned);
+        self.0.running.core().with(|machine, _| machine.extend(key, &held, |loan| loan.extend(pinned)))
+    }
+
+    /// Lets a layer go: all its planes are written for every token, and will not be written again.
     ///
     /// Layers may be released in any order. One that the layout lacks fails the hand-off. On a GPU, a kernel that is
     /// only queued has written nothing yet: use [`release_after`](Self::release_after).
@@ -87,6 +122,8 @@ impl Sending {
     }
 
     /// Like [`release`](Self::release), but only for the positions before `end`, as chunked prefill needs.
+    ///
+    /// A slot waits for a release with no end, and so does a row or an opaque page that goes on past `end`.
     pub fn release_tokens(&self, layer: usize, end: usize) {
         if let Some(key) = self.0.key {
             self.0.running.core().with(|machine, now| machine.release(key, layer, end, now));
@@ -143,35 +180,67 @@ pub struct Pending<T> {
     running: Arc<Running>,
 }
 
-impl Pending<Received> {
-    pub(crate) fn receive(
-        running: &Arc<Running>,
-        peers: &[Peer],
-        replicas: usize,
-        id: HandoffId,
-        pages: Pages,
-        deadline: Instant,
-    ) -> Self {
+/// The other side of a receive, and its terms.
+pub(crate) struct Request<'a> {
+    pub(crate) running: &'a Arc<Running>,
+    pub(crate) peers: &'a [Peer],
+    /// See [`ReceiveSpec::replicas`].
+    pub(crate) replicas: usize,
+    pub(crate) id: HandoffId,
+    pub(crate) deadline: Instant,
+}
+
+impl Request<'_> {
+    pub(crate) fn fill_pages(&self, mut pages: Pages) -> Pending<Received> {
         let start = || {
-            check_pool(running, &pages)?;
+            if !self.running.core().cache.pool().is_some_and(|pool| pool.is(pages.pool())) {
+                return Err(foreign_pages());
+            }
             pages.check_unshared()?;
-            let ids = Peer::ids(peers, running)?;
-            let spec = ReceiveSpec { id, tokens: pages.cached()..pages.tokens(), deadline, replicas };
-            let (loan, outcome) = Inbound::new(pages);
-            let key = running.core().with(|machine, now| {
-                Peer::check_all(peers).inspect_err(|lost| {
-                    ids.iter().for_each(|&peer| machine.decline(peer, id, &lost.to_string(), now))
-                })?;
-                machine.gather(spec, &ids, loan, now)
-            })?;
-            Ok((outcome, Some(key)))
+            let cached = pages.cached();
+            let table = Table::new(pages.ids(), pages.tokens()).with_start(cached).with_needed(cached..cached);
+            self.start([table].into(), move |report, note| {
+                pages.truncate(report.tokens.end);
+                Received { pages, report, note }
+            })
         };
-        let (outcome, key) = start().unwrap_or_else(|error| {
-            let (user, outcome) = oneshot::channel();
-            let _ = user.send(Err(error));
-            (outcome, None)
-        });
-        Self { outcome, key, running: running.clone() }
+        start().unwrap_or_else(|error| self.refuse(error))
+    }
+
+    pub(crate) fn fill_state(&self, state: State) -> Pending<Received<State>> {
+        let start = || {
+            check_cache(self.running, &state)?;
+            state.check_unshared()?;
+            self.start(state.tables().into(), move |report, note| Received { pages: state, report, note })
+        };
+        start().unwrap_or_else(|error| self.refuse(error))
+    }
+
+    fn start<T: Send + 'static>(
+        &self,
+        tables: Arc<[Table]>,
+        deliver: impl FnOnce(Report, Vec<u8>) -> T + Send + 'static,
+    ) -> Result<Pending<T>, Error> {
+        let &Self { running, peers, replicas, id, deadline } = self;
+        let ids = Peer::ids(peers, running)?;
+        let ask = |table: &Table| {
+            let tokens = table.start..table.tokens;
+            Ask { needed: table.needed.clone().unwrap_or(tokens.clone()), tokens }
+        };
+        let spec = ReceiveSpec { id, asks: tables.iter().map(ask).collect(), deadline, replicas };
+        let (loan, outcome) = Inbound::new(&running.core().cache, tables, deliver);
+        let key = running.core().with(|machine, now| {
+            Peer::check_all(peers)
+                .inspect_err(|lost| ids.iter().for_each(|&peer| machine.decline(peer, id, &lost.to_string(), now)))?;
+            machine.gather(spec, &ids, loan, now)
+        })?;
+        Ok(Pending { outcome, key: Some(key), running: running.clone() })
+    }
+
+    fn refuse<T>(&self, error: Error) -> Pending<T> {
+        let (user, outcome) = oneshot::channel();
+        let _ = user.send(Err(error));
+        Pending { outcome, key: None, running: self.running.clone() }
     }
 }
 
@@ -217,9 +286,19 @@ impl<T> fmt::Debug for Pending<T> {
     }
 }
 
-fn check_pool(running: &Running, pages: &Pages) -> Result<(), Error> {
-    match pages.pool().is(&running.core().pool) {
-        true => Ok(()),
-        false => Err(Error::Invalid("the pages belong to another pool; take them from this fabric's pool".into())),
-    }
+/// What each group has pages for.
+fn positions(state: &State) -> Vec<Range<usize>> {
+    state.tables().iter().map(|table| table.start..table.tokens).collect()
+}
+
+fn pin_pages(running: &Running, pages: &Pages) -> Result<State, Error> {
+    pages.pin_in(&running.core().cache).ok_or_else(foreign_pages)
+}
+
+fn check_cache(running: &Running, state: &State) -> Result<(), Error> {
+    if state.cache().is(&running.core().cache) { Ok(()) } else { Err(foreign_pages()) }
+}
+
+fn foreign_pages() -> Error {
+    Error::Invalid("the pages belong to another pool; take them from this fabric's pool".into())
 }

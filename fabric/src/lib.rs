@@ -31,6 +31,9 @@
 //! # Ok(()) }
 //! ```
 //!
+//! A model with recurrent states, sliding windows or layers that differ describes them as a [`Cache`], and hands off a
+//! request's whole [`State`] in the same way.
+//!
 //! A fabric runs on threads of its own. No call but the last drop blocks, and its futures work on any executor.
 
 mod coding;
@@ -49,7 +52,7 @@ pub use coding::Coding;
 pub use error::Error;
 pub use fabric::Fabric;
 pub use handoff::{HandoffId, Pending, Received, Sending};
-pub use kvfabric_pool::{self as pool, DType, Device, Layout, Pages, Pool};
+pub use kvfabric_pool::{self as pool, Cache, DType, Device, Group, Layout, Pages, Plane, Pool, State, Table};
 pub use kvfabric_transport::{self as transport, Key};
 pub use options::Options;
 pub use peer::Peer;

@@ -13,6 +13,7 @@ const MAX_MODEL_BYTES: usize = 1024;
 pub struct Options {
     pub(crate) model: String,
     pub(crate) listen: Option<SocketAddr>,
+    pub(crate) advertised: Option<SocketAddr>,
     pub(crate) key: Option<Key>,
     pub(crate) transports: Vec<Arc<dyn Transport>>,
     pub(crate) lane: Option<String>,
@@ -30,6 +31,7 @@ impl Options {
         Self {
             model: model.into(),
             listen: None,
+            advertised: None,
             key: None,
             transports: vec![
                 Arc::new(CudaIpc::default()),
@@ -53,6 +55,13 @@ impl Options {
     #[must_use]
     pub fn with_listen(self, address: impl Into<SocketAddr>) -> Self {
         Self { listen: Some(address.into()), ..self }
+    }
+
+    /// Sets the address at which peers reach this fabric, where that is not the one that it listens on. Port 0 stands
+    /// for the port that it listens on.
+    #[must_use]
+    pub fn with_advertised(self, address: impl Into<SocketAddr>) -> Self {
+        Self { advertised: Some(address.into()), ..self }
     }
 
     /// Sets the cluster key. Without one, a fabric keeps to loopback and trusts every process there.
@@ -126,6 +135,10 @@ impl Options {
             format!("the model's name has {} bytes, but the limit is {MAX_MODEL_BYTES}", self.model.len())
         } else if let Some(name) = self.lane.as_ref().filter(|name| self.transports().all(|t| t.name() != *name)) {
             format!("there is no lane named {name:?}; use auto or one of {}", self.names().join(", "))
+        } else if self.advertised.is_some() && self.listen.is_none() {
+            "an address is advertised, but the fabric does not listen; give it an address to listen on".into()
+        } else if let Some(address) = self.advertised.filter(|address| address.ip().is_unspecified()) {
+            format!("nobody can dial {}; advertise this host's own address", address.ip())
         } else if let Some(gbps) = self.link_gbps.filter(|gbps| !(0.001..=10_000.0).contains(gbps)) {
             format!("the link rate is {gbps} Gb/s, but must be between 0.001 and 10000")
         } else if !(Duration::from_millis(10)..=Duration::from_secs(3600)).contains(&self.stall_timeout) {

@@ -7,8 +7,9 @@ use std::{
 };
 
 use crate::{
-    Error, HandoffId, Layout, Pages, Pending, Rail, Received, Sending,
+    Error, HandoffId, Layout, Pages, Pending, Rail, Received, Sending, State,
     driver::{Contact, Running},
+    handoff::Request,
     protocol::PeerId,
 };
 
@@ -48,7 +49,7 @@ impl Peer {
     /// The hand-off keeps its own hold on the pages until it ends, so the caller may drop them at any time. Their
     /// [`cached`](Pages::cached) prefix counts as released. The lane serves the earliest deadline first.
     pub fn send(&self, id: HandoffId, pages: &Pages, deadline: Instant) -> Result<Sending, Error> {
-        Sending::start(&self.running, slice::from_ref(self), id, pages, deadline)
+        Sending::of_pages(&self.running, slice::from_ref(self), id, pages, deadline)
     }
 
     /// Starts to receive into `pages`, at once and not only when the result is awaited.
@@ -56,7 +57,24 @@ impl Peer {
     /// Only the positions past their [`cached`](Pages::cached) prefix move. The pages come back when they are whole.
     /// On an error they have returned to the pool, and nothing will write to them again.
     pub fn receive(&self, id: HandoffId, pages: Pages, deadline: Instant) -> Pending<Received> {
-        Pending::receive(&self.running, slice::from_ref(self), 0, id, pages, deadline)
+        self.request(id, deadline).fill_pages(pages)
+    }
+
+    /// Like [`receive`](Self::receive), into every group of a [`Cache`](crate::Cache). It fails unless the sender has
+    /// all that the tables [need](crate::Table::needed).
+    pub fn receive_state(&self, id: HandoffId, state: State, deadline: Instant) -> Pending<Received<State>> {
+        self.request(id, deadline).fill_state(state)
+    }
+
+    fn request(&self, id: HandoffId, deadline: Instant) -> Request<'_> {
+        Request { running: &self.running, peers: slice::from_ref(self), replicas: 0, id, deadline }
+    }
+
+    /// Tells the peer that this side still means to take its offer `id`, whose lease then starts again.
+    ///
+    /// Call it more often than the lease is long, for as long as the request waits its turn.
+    pub fn renew(&self, id: HandoffId) {
+        self.running.core().with(|machine, _| machine.renew(self.contact.id, id));
     }
 
     /// Tells the peer that this side will not send `id`, so that its receive fails now and not at its deadline.
@@ -77,17 +95,24 @@ impl Peer {
         self.running.core().with(|machine, now| machine.estimate(self.contact.id, bytes, now)).unwrap_or(Duration::MAX)
     }
 
+    /// The bytes that a hand-off of `tokens` tokens to this peer moves at most, for [`estimate`](Self::estimate).
+    pub fn handoff_bytes(&self, tokens: usize) -> usize {
+        let tokens = 0..tokens.min(u32::MAX as usize);
+        let tracks = self.contact.terms.outgoing.tracks.iter();
+        tracks.map(|track| track.bytes(&track.steps(&tokens))).fold(0, usize::saturating_add)
+    }
+
     /// Where the peer listens, or else where it dialled from.
     pub fn address(&self) -> SocketAddr {
         self.contact.address()
     }
 
-    /// The layout of the peer's pool.
+    /// The layout of the peer's pool. If its cache is no pool, this has its number of layers, and no heads.
     pub fn layout(&self) -> &Layout {
-        &self.contact.terms.theirs
+        &self.contact.layout
     }
 
-    /// The name of the lane that was chosen.
+    /// The name of the lane that was chosen. [`rails`](Self::rails) says whether its standby has had to step in.
     pub fn lane(&self) -> &str {
         &self.contact.terms.lane
     }
@@ -97,7 +122,7 @@ impl Peer {
         &self.contact.choice
     }
 
-    /// The rails as they are now.
+    /// The rails as they are now, with the bytes that each has carried.
     pub fn rails(&self) -> Vec<Rail> {
         self.contact.board.show()
     }

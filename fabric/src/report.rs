@@ -14,9 +14,13 @@ pub(crate) const MAX_SLICE_TIMES: usize = 4096;
 pub struct Report {
     /// The name of the lane.
     pub lane: Arc<str>,
-    /// The positions that moved: those that the receiver lacked and the sender had.
+    /// The positions that moved: those that the receiver lacked and the sender had. Over several groups, from the
+    /// first to the last of them.
     pub tokens: Range<usize>,
-    /// The size of those tokens' KV.
+    /// For each group of this side's [cache](crate::Cache), the positions that moved in all of its planes. A sender has
+    /// none for a group that nobody asked it for.
+    pub groups: Vec<Option<Range<usize>>>,
+    /// The size of all that moved.
     pub bytes: usize,
     /// What they took on the wire, which is less where they were [coded](crate::Coding).
     pub wire_bytes: usize,
@@ -38,10 +42,14 @@ impl Report {
     /// With the report of the other ranks' shares, if any have landed.
     pub(crate) fn merged(self, others: Option<Self>) -> Self {
         let Some(mut all) = others else { return self };
-        all.tokens = match (all.tokens, self.tokens) {
-            (none, only) | (only, none) if none.is_empty() => only,
-            (one, other) => one.start.min(other.start)..one.end.max(other.end),
-        };
+        all.tokens = span(all.tokens, self.tokens);
+        for (known, added) in all.groups.iter_mut().zip(self.groups) {
+            *known = match (known.take(), added) {
+                // A rank that was not needed moved nothing, and that takes nothing from what the others moved.
+                (Some(none), Some(only)) | (Some(only), Some(none)) if none.is_empty() => Some(only),
+                (one, other) => in_both(one, other),
+            };
+        }
         all.bytes += self.bytes;
         all.wire_bytes += self.wire_bytes;
         all.rerouted += self.rerouted;
@@ -59,13 +67,32 @@ impl Report {
     }
 }
 
+/// From the first position to the last of two ranges.
+fn span(one: Range<usize>, other: Range<usize>) -> Range<usize> {
+    match (one, other) {
+        (none, only) | (only, none) if none.is_empty() => only,
+        (one, other) => one.start.min(other.start)..one.end.max(other.end),
+    }
+}
+
+pub(crate) fn span_of(groups: &[Option<Range<usize>>]) -> Range<usize> {
+    groups.iter().flatten().cloned().reduce(span).unwrap_or_default()
+}
+
+/// The positions that are in both, where none stands for no limit.
+pub(crate) fn in_both(one: Option<Range<usize>>, other: Option<Range<usize>>) -> Option<Range<usize>> {
+    let (Some(one), Some(other)) = (&one, &other) else { return one.or(other) };
+    let start = one.start.max(other.start);
+    Some(start..one.end.min(other.end).max(start))
+}
+
 /// One slice of a hand-off.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SliceTime {
     /// The layers that it carried.
     pub layers: Range<usize>,
-    /// The positions that it carried, in each of those layers.
+    /// The positions that it carried, in each of those layers. For a slot there are none.
     pub tokens: Range<usize>,
     /// When it was given to the lane.
     pub sent: Instant,
@@ -85,4 +112,8 @@ pub struct Rail {
     pub standby: bool,
     /// How it works, or why it is down.
     pub description: String,
+    /// The bytes that it has delivered to the peer in this session, counted before any coding.
+    pub sent_bytes: u64,
+    /// The same, from the peer.
+    pub received_bytes: u64,
 }

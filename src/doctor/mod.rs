@@ -28,9 +28,9 @@ pub(crate) struct Args {
 
 pub(crate) fn run(Args { gpu_check, mut place, check, remote, lane }: Args, output: Output) -> Result<()> {
     place.follow(&lane);
-    match (remote.listen, remote.connect) {
+    match (remote.listen, remote.connect.clone()) {
         (Some(address), _) => bench::serve_probes(place, lane, remote.key()?, address),
-        (_, Some(address)) => remote::run(place, lane, remote.key()?, address, output),
+        (_, Some(addresses)) => remote::run(place, lane, remote.key()?, addresses.0, output),
         _ if gpu_check => gpu::run(check, place.gpus, lane, output),
         _ => host::run(&lane, output),
     }

@@ -16,7 +16,7 @@ pub(super) fn run(
     place: DeviceFlags,
     flags: LaneFlags,
     key: Option<Key>,
-    address: SocketAddr,
+    addresses: Vec<SocketAddr>,
     output: Output,
 ) -> Result<()> {
     let (options, mut findings) = (flags.options("")?, Vec::new());
@@ -24,7 +24,7 @@ pub(super) fn run(
     for name in names.filter(|name| ["auto", name].contains(&flags.transport.as_str())) {
         let mut lane = flags.clone();
         lane.transport = name.into();
-        let (said, gb_per_s) = match bench::probe(place, lane, key.clone(), address)? {
+        let (said, gb_per_s) = match bench::probe(place, lane, key.clone(), addresses.clone())? {
             Ok((description, gb_per_s)) => (description, Some(gb_per_s)),
             Err(failure) => (failure.message, None),
         };
@@ -33,6 +33,7 @@ pub(super) fn run(
         output.text(&format!("{name:<10}{rate:<12}{reason}\n"))?;
         findings.push(json!({ "name": name, "available": gb_per_s.is_some(), "reason": reason, "gb_per_s": gb_per_s }));
     }
+    let address = addresses[0];
     output.result(&json!({ "peer": address, "transports": findings }), "")?;
     match findings.iter().any(|finding| finding["available"] == true) {
         true => Ok(()),

@@ -14,7 +14,7 @@ pub(crate) use cluster::{ClusterFlags, PeerTimeout, name};
 pub(crate) use device::{Device, DeviceFlags, Side};
 pub(crate) use engine::{DEFAULT_MODEL, EngineFlags, KvDtype};
 pub(crate) use lane::{LaneFlags, lane_name};
-pub(crate) use remote::{KeyFlag, RemoteFlags, address, host};
+pub(crate) use remote::{KeyFlag, RemoteFlags, address, addresses, host};
 pub(crate) use slo::SloFlags;
 
 /// Parses a count of 1 to `MAX`.

@@ -18,8 +18,8 @@ pub(crate) struct RemoteFlags {
     #[arg(long, value_name = "HOST[:PORT]", value_parser = address)]
     pub(crate) listen: Option<SocketAddr>,
     /// Be the sender, and dial this receiver
-    #[arg(long, value_name = "HOST[:PORT]", value_parser = address, conflicts_with = "listen")]
-    pub(crate) connect: Option<SocketAddr>,
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = addresses, conflicts_with = "listen")]
+    pub(crate) connect: Option<Addresses>,
     #[command(flatten)]
     key: KeyFlag,
 }
@@ -47,14 +47,25 @@ impl KeyFlag {
     }
 }
 
+/// All the addresses of one name, IPv4 first. There is at least one.
+#[derive(Clone)]
+pub(crate) struct Addresses(pub(crate) Vec<SocketAddr>);
+
+/// One of a name's addresses, to listen on.
 pub(crate) fn address(text: &str) -> Result<SocketAddr, String> {
+    Ok(addresses(text)?.0[0])
+}
+
+pub(crate) fn addresses(text: &str) -> Result<Addresses, String> {
     const CURE: &str = "write it like 10.0.0.2:7700";
     // The resolver would take a bare number for an IPv4 address.
     if text.bytes().all(|byte| byte.is_ascii_digit()) {
         return Err(format!("it names no host; {CURE}"));
     }
     let found = text.to_socket_addrs().or_else(|_| (text.trim_matches(['[', ']']), DEFAULT_PORT).to_socket_addrs());
-    found.map_err(|error| format!("{error}; {CURE}"))?.min_by_key(SocketAddr::is_ipv6).ok_or(CURE.into())
+    let mut found: Vec<_> = found.map_err(|error| format!("{error}; {CURE}"))?.collect();
+    found.sort_by_key(SocketAddr::is_ipv6);
+    if found.is_empty() { Err(CURE.into()) } else { Ok(Addresses(found)) }
 }
 
 /// Checks the form of an address whose name is resolved later, since its host may not be up yet.

@@ -84,10 +84,12 @@ async fn dial(router: Arc<Router>, endpoint: Arc<Endpoint>, name: String, lists:
 async fn attend(router: &Router, endpoint: &Endpoint, name: &str) -> Result<(), Error> {
     // A thread of its own, so that a resolver that hangs takes none from the tokenizer.
     let (name, (found, resolved)) = (name.to_owned(), tokio::sync::oneshot::channel());
-    std::thread::Builder::new().spawn(move || found.send(flags::address(&name)))?;
-    let address = resolved.await.unwrap_or_else(|error| Err(error.to_string())).map_err(Error::Invalid)?;
+    std::thread::Builder::new().spawn(move || found.send(flags::addresses(&name)))?;
+    let addresses = resolved.await.unwrap_or_else(|error| Err(error.to_string())).map_err(Error::Invalid)?;
 
-    let mut wire = Wire::open(endpoint.connect(address).await?).await?;
+    let session = endpoint.connect_any(&addresses.0).await?;
+    let address = session.peer_address();
+    let mut wire = Wire::open(session).await?;
     let Event::Hello(hello) = wire.receive().await? else { return Err(Error::Protocol("it did not say hello".into())) };
     let (id, role, (orders, queue)) = (hello.id, crate::worker::role_name(hello.role), unbounded_channel());
     if let Err(why) = router.fleet.join(*hello, address, orders) {

@@ -1,6 +1,9 @@
 //! A peer's rails as the driver holds them: each one's lane while it is up, and its reason while it is down.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use parking_lot::Mutex;
 
@@ -14,9 +17,17 @@ use crate::{
 pub(crate) struct Board(Mutex<Vec<Place>>);
 
 struct Place {
-    /// Its `up` is not kept: a rail is up while it has a lane.
+    /// Only its name, role and description are kept. A rail is up while it has a lane.
     shown: Rail,
     lane: Option<Live>,
+    traffic: Arc<Traffic>,
+}
+
+/// The bytes that a rail has carried, over all its lives.
+#[derive(Default)]
+pub(super) struct Traffic {
+    pub(super) sent: AtomicU64,
+    pub(super) received: AtomicU64,
 }
 
 pub(super) struct Live {
@@ -29,7 +40,7 @@ pub(super) struct Live {
 impl Board {
     /// All start as down.
     pub(super) fn new(rails: impl Iterator<Item = Rail>) -> Self {
-        Self(Mutex::new(rails.map(|shown| Place { shown, lane: None }).collect()))
+        Self(Mutex::new(rails.map(|shown| Place { shown, lane: None, traffic: Arc::default() }).collect()))
     }
 
     pub(super) fn install(&self, place: usize, live: Live) -> Option<Live> {
@@ -55,6 +66,10 @@ impl Board {
         self.0.lock().iter_mut().filter_map(|place| place.lane.take()).collect()
     }
 
+    pub(super) fn traffic(&self, place: usize) -> Arc<Traffic> {
+        self.0.lock()[place].traffic.clone()
+    }
+
     pub(super) fn occupant(&self, place: usize) -> Option<RailId> {
         Some(self.0.lock()[place].lane.as_ref()?.id)
     }
@@ -66,6 +81,12 @@ impl Board {
     }
 
     pub(crate) fn show(&self) -> Vec<Rail> {
-        self.0.lock().iter().map(|place| Rail { up: place.lane.is_some(), ..place.shown.clone() }).collect()
+        let show = |place: &Place| Rail {
+            up: place.lane.is_some(),
+            sent_bytes: place.traffic.sent.load(Relaxed),
+            received_bytes: place.traffic.received.load(Relaxed),
+            ..place.shown.clone()
+        };
+        self.0.lock().iter().map(show).collect()
     }
 }

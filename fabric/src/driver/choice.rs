@@ -30,7 +30,8 @@ pub(super) struct Opened {
 impl Opened {
     pub(super) fn shown(&self) -> Rail {
         let description = self.lane.as_ref().map_or_else(Clone::clone, |lane| lane.describe());
-        Rail { name: self.recipe.name.to_string(), up: false, standby: self.recipe.standby, description }
+        let name = self.recipe.name.to_string();
+        Rail { name, up: false, standby: self.recipe.standby, description, sent_bytes: 0, received_bytes: 0 }
     }
 }
 

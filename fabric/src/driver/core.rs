@@ -12,7 +12,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::{Inbound, Outbound, board::Board};
 use crate::{
-    Error, Pool,
+    Cache, Error, Layout,
     protocol::{self, Action, Message, PeerId, Terms, tidy},
 };
 
@@ -22,6 +22,8 @@ type Machine = protocol::Machine<Outbound, Inbound>;
 pub(crate) struct Contact {
     pub(crate) id: PeerId,
     pub(crate) terms: Terms,
+    /// See [`Peer::layout`](crate::Peer::layout).
+    pub(crate) layout: Layout,
     /// The lane in words, and why faster ones were passed over.
     pub(crate) choice: String,
     pub(crate) board: Board,
@@ -31,8 +33,8 @@ pub(crate) struct Contact {
 }
 
 impl Contact {
-    pub(super) fn new(id: PeerId, terms: Terms, choice: String, board: Board) -> Self {
-        Self { id, terms, choice, board, cause: OnceLock::new(), ended: Notify::new() }
+    pub(super) fn new(id: PeerId, terms: Terms, layout: Layout, choice: String, board: Board) -> Self {
+        Self { id, terms, layout, choice, board, cause: OnceLock::new(), ended: Notify::new() }
     }
 
     pub(crate) fn address(&self) -> SocketAddr {
@@ -68,15 +70,15 @@ struct State {
 }
 
 pub(crate) struct Core {
-    pub(crate) pool: Pool,
+    pub(crate) cache: Cache,
     state: Mutex<State>,
     earlier_deadline: Notify,
 }
 
 impl Core {
-    pub(super) fn new(pool: Pool) -> Self {
+    pub(super) fn new(cache: Cache) -> Self {
         let state = State { machine: Machine::new(), outlets: HashMap::new(), alarm: None };
-        Self { pool, state: Mutex::new(state), earlier_deadline: Notify::new() }
+        Self { cache, state: Mutex::new(state), earlier_deadline: Notify::new() }
     }
 
     /// Gives the machine an event. It never blocks for longer than other such calls take.

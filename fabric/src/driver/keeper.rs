@@ -37,13 +37,16 @@ impl Keeper {
             lane = Box::new(Paced::new(lane, gbps, Arc::clone(&saved)));
         }
         let (core, contact, failures) = (self.core.clone(), self.contact.clone(), self.failures.clone());
-        let port = Arc::new(PeerPort { core, contact, rail: id, saved, failures });
+        let traffic = contact.board.traffic(place);
+        let port = Arc::new(PeerPort { core, contact, rail: id, saved, traffic, failures });
         lane.start(port.clone())?;
         let (Recipe { name, standby, .. }, round_trip) = (&self.recipes[place], self.session.round_trip());
-        let (capacity, coding) = (lane.capacity(), self.options.coding);
-        let switch = match coding.codec(self.core.pool.layout().dtype).filter(|_| capacity.codes) {
-            Some(codec) if coding == Coding::Auto => Switch::measured(codec, Codec::lossless_rate(), capacity),
-            codec => codec.map(Switch::always).unwrap_or_default(),
+        let capacity = lane.capacity();
+        let switch = match self.options.coding {
+            _ if !capacity.codes => Switch::default(),
+            Coding::Off => Switch::default(),
+            Coding::Auto => Switch::measured(Codec::lossless_rate(), capacity),
+            coding => Switch::always(coding),
         };
         let spec = RailSpec { id, name: name.clone(), capacity, round_trip, standby: *standby, switch };
         drop(self.contact.board.install(place, Live { id, lane, _port: port }));

@@ -17,14 +17,14 @@ use super::{
     board::Board,
     choice::{Chooser, Chosen, Opened},
     control::{self, FAREWELL},
-    greeting::{Hello, NodeId, VERSION},
+    greeting::{Details, Hello, NodeId, VERSION},
     keeper::Keeper,
     port::regions,
     roster::Roster,
 };
 use crate::{
-    Coding, Error, Options, Pool,
-    protocol::{PeerId, Terms},
+    Cache, Coding, DType, Error, Layout, Options,
+    protocol::{PeerId, Shape, Terms},
     transport::{self, Channel, Endpoint, Region, Role, Session},
 };
 
@@ -52,7 +52,7 @@ enum Met {
 
 impl Host {
     /// It must be built inside the runtime.
-    pub(super) fn new(pool: Pool, options: Options) -> Result<Self, Error> {
+    pub(super) fn new(cache: Cache, options: Options) -> Result<Self, Error> {
         options.validate()?;
         let mut node = [0; 16];
         getrandom::fill(&mut node).map_err(|error| transport::Error::Io(error.to_string()))?;
@@ -60,27 +60,30 @@ impl Host {
             endpoint: Endpoint::new(options.listen, options.key.clone(), options.peer_timeout)?,
             node: NodeId::from_le_bytes(node),
             options,
-            regions: regions(&pool)?,
-            core: Arc::new(Core::new(pool)),
+            regions: regions(&cache)?,
+            core: Arc::new(Core::new(cache)),
             roster: Roster::default(),
             sessions: Mutex::default(),
             next_peer: AtomicU64::new(0),
         })
     }
 
-    pub(crate) async fn connect(&self, address: SocketAddr) -> Result<Arc<Contact>, Error> {
+    pub(crate) async fn connect(&self, addresses: &[SocketAddr]) -> Result<Arc<Contact>, Error> {
         // The peer may cling to a session that this side has lost, but only for the length of its time-out.
         let give_up = Instant::now() + self.options.peer_timeout + SET_UP;
-        while Instant::now() < give_up {
-            match self.meet(self.endpoint.connect(address).await?).await? {
-                Met::New(contact) => return Ok(contact),
-                Met::Duplicate(node) => match timeout(REDIAL, self.roster.wait_for(node)).await {
-                    Ok(contact) => return Ok(contact),
-                    Err(_) => continue,
-                },
+        loop {
+            let session = self.endpoint.connect_any(addresses).await?;
+            let address = session.peer_address();
+            let contact = match self.meet(session).await? {
+                Met::New(contact) => Ok(contact),
+                Met::Duplicate(node) => timeout(REDIAL, self.roster.wait_for(node)).await,
+            };
+            if let Ok(contact) = contact {
+                return Ok(contact);
+            } else if Instant::now() >= give_up {
+                return Err(Error::PeerLost { address, cause: "it keeps a session that this side has lost".into() });
             }
         }
-        Err(Error::PeerLost { address, cause: "it keeps a session that this side has lost".into() })
     }
 
     pub(crate) async fn accept(&self) -> Arc<Contact> {
@@ -115,16 +118,24 @@ impl Host {
     }
 
     async fn settle(&self, session: Session) -> Result<Met, Error> {
-        let (seen_at, layout) = (session.peer_address(), *self.core.pool.layout());
+        let seen_at = session.peer_address();
         let remote = !seen_at.ip().is_loopback() && seen_at.ip() != session.local_ip();
-        let device = self.core.pool.memory().device();
-        let ours = Hello::new(self.node, self.address_for(&session), &self.options, &layout, device, remote);
-        let (mut channel, _) = session.greet("hand-off", VERSION).await?;
+        let cache = &self.core.cache;
+        let shape = Shape::of(cache);
+        let address = self.address_for(&session);
+        let ours =
+            Hello::new(self.node, address, &self.options, shape.layout.as_ref(), cache.memory().device(), remote);
+        let (mut channel, minor) = session.greet("hand-off", VERSION).await?;
         let theirs = channel.exchange(&ours).await?;
-        let mut terms = match ours.agree(&theirs).and_then(|theirs| Terms::new(seen_at, layout, theirs)) {
-            Ok(terms) => terms,
+        let details = if minor > 0 { Some(channel.exchange(&Details::new(cache, &self.options)).await?) } else { None };
+        let advertises = details.as_ref().is_some_and(|details| details.advertises);
+        let agreed =
+            ours.agree(&theirs, details).and_then(|peer| Ok((Terms::new(seen_at, minor, &shape, &peer)?, peer)));
+        let (mut terms, peer) = match agreed {
+            Ok(agreed) => agreed,
             Err(error) => return part(channel, Err(error)).await,
         };
+        let layout = peer.layout.unwrap_or(Layout::new(peer.outline.layers.len(), 0, 0, DType::Fp8));
 
         // When both dial at once, one of them must decide which session stays. The lower id does.
         let claim = (self.node < theirs.node).then(|| self.roster.claim(theirs.node)).flatten();
@@ -142,10 +153,10 @@ impl Host {
         let reopenings = if chosen.rails.len() > 1 { Some(session.channel().await?) } else { None };
 
         // Behind address translation, two fabrics can believe that they have the same address.
-        let listens_at = theirs.address.filter(|address| address.ip() == seen_at.ip());
+        let listens_at = theirs.address.filter(|address| advertises || address.ip() == seen_at.ip());
         terms.address = listens_at.filter(|_| dialled_us).unwrap_or(seen_at);
         terms.lane = chosen.name.as_str().into();
-        let contact = self.run(session, terms, chosen, channel, reopenings);
+        let contact = self.run(session, terms, layout, chosen, channel, reopenings);
         for stale in self.roster.enter(theirs.node, listens_at, contact.clone(), dialled_us) {
             self.core.end(&stale, "it restarted or reconnected");
         }
@@ -157,20 +168,23 @@ impl Host {
         &self,
         session: Session,
         terms: Terms,
+        layout: Layout,
         chosen: Chosen,
         control: Channel,
         reopenings: Option<Channel>,
     ) -> Arc<Contact> {
         let pace = self.options.link_gbps.map_or(String::new(), |gbps| format!("; paced to {gbps} Gb/s"));
         let coding = self.options.coding;
-        let coded = match coding.codec(terms.ours.dtype).is_some() && chosen.codes() {
+        let has_floats = terms.outgoing.tracks.iter().any(|track| coding.codec(track).is_some());
+        let coded = match has_floats && chosen.codes() {
             _ if matches!(coding, Coding::Auto | Coding::Off) => String::new(),
             true => format!("; coded as {coding}"),
             false => format!("; not coded as {coding}, which needs tcp or quic, and bf16, f16 or f32"),
         };
         let (choice, board) = (chosen.describe() + &pace + &coded, Board::new(chosen.rails.iter().map(Opened::shown)));
         tracing::info!("the peer at {} is reached by {choice}", terms.address);
-        let contact = Arc::new(Contact::new(PeerId(self.next_peer.fetch_add(1, Relaxed)), terms, choice, board));
+        let contact =
+            Arc::new(Contact::new(PeerId(self.next_peer.fetch_add(1, Relaxed)), terms, layout, choice, board));
         let (recipes, lanes) = chosen.rails.into_iter().map(|rail| (rail.recipe, rail.lane.ok())).unzip();
         let (core, options, regions) = (self.core.clone(), self.options.clone(), self.regions.clone());
         let (failures, failed) = mpsc::unbounded_channel();
@@ -182,9 +196,19 @@ impl Host {
         contact
     }
 
+    /// Where peers dial us, as far as this side knows.
+    pub(crate) fn address(&self) -> Option<SocketAddr> {
+        let local = self.endpoint.local_address()?;
+        let mut address = self.options.advertised.unwrap_or(local);
+        if address.port() == 0 {
+            address.set_port(local.port());
+        }
+        Some(address)
+    }
+
     /// Where the peer of this session would dial us.
     fn address_for(&self, session: &Session) -> Option<SocketAddr> {
-        let address = self.endpoint.local_address()?;
+        let address = self.address()?;
         Some(if address.ip().is_unspecified() { (session.local_ip(), address.port()).into() } else { address })
     }
 }

@@ -15,7 +15,7 @@ mod runtime;
 mod watcher;
 
 #[cfg(any(test, fuzzing))]
-pub(crate) use self::greeting::Hello;
+pub(crate) use self::greeting::{Details, Hello};
 pub(crate) use self::{
     core::{Contact, Core},
     hold::{Inbound, Outbound, Outcome},

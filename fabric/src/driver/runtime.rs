@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{Awaited, Core, Host, control::FAREWELL, watcher::Watcher};
-use crate::{Error, Options, Pool, transport};
+use crate::{Cache, Error, Options, transport};
 
 pub(crate) struct Running {
     pub(crate) host: Arc<Host>,
@@ -24,14 +24,14 @@ pub(crate) struct Running {
 }
 
 impl Running {
-    pub(crate) fn start(pool: Pool, options: Options) -> Result<Self, Error> {
+    pub(crate) fn start(cache: Cache, options: Options) -> Result<Self, Error> {
         // Only the `quic` lane does heavy work here, and one session's share of it cannot be split.
         let threads = (thread::available_parallelism().map_or(1, NonZero::get) / 4).clamp(1, 4);
         let runtime = Builder::new_multi_thread().worker_threads(threads).thread_name("kvfabric").enable_all().build();
         let runtime = runtime.map_err(transport::Error::from)?;
         let handle = runtime.handle().clone();
         let _inside = handle.enter();
-        let host = match Host::new(pool, options) {
+        let host = match Host::new(cache, options) {
             Ok(host) => Arc::new(host),
             Err(error) => {
                 // Dropping a runtime would panic if the caller is inside another.

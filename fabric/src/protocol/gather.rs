@@ -1,19 +1,33 @@
 //! One receive in shares, one from each sending rank.
 //!
-//! Every rank is asked, so that each hears how the hand-off ended. A replica whose heads come from another rank is asked
-//! for no tokens.
+//! Every rank is asked, so that each hears how the hand-off ended. Of a plane that several ranks hold, one is asked for
+//! the bytes.
 
-use std::{ops::Range, time::Instant};
+use std::time::Instant;
 
-use super::{Action, Holder, Key, Machine, PeerId, Terms, admit, tidy};
+use super::{Action, Ask, Holder, Key, Machine, PeerId, Terms, Wants, admit, cover::spare_tracks, tidy};
 use crate::{Error, HandoffId, Report};
 
 pub(crate) struct ReceiveSpec {
     pub(crate) id: HandoffId,
-    pub(crate) tokens: Range<usize>,
+    /// One for each group.
+    pub(crate) asks: Vec<Ask>,
     pub(crate) deadline: Instant,
     /// How many ranks ask for the same share as this one. 0 for a receiver that stands alone.
     pub(crate) replicas: usize,
+}
+
+impl ReceiveSpec {
+    /// What to ask of a sender that has these tracks to spare, and whether any of its bytes are needed.
+    fn wants(&self, terms: &Terms, spare: Vec<usize>) -> (Wants, bool) {
+        if spare.len() == terms.incoming.tracks.len() {
+            let nothing = self.asks.iter().map(|ask| Ask::up_to(ask.tokens.start..ask.tokens.start));
+            return (Wants::all(nothing.collect()), false);
+        }
+        // A sender of version 1.0 sends all its tracks or none.
+        let skipped = if terms.minor == 0 { Vec::new() } else { spare };
+        (Wants { groups: self.asks.clone(), skipped }, true)
+    }
 }
 
 pub(super) struct Gather<R> {
@@ -28,21 +42,26 @@ pub(super) struct Gather<R> {
 impl<S, R> Machine<S, R> {
     /// Asks `peers`, which must be present and distinct, for their shares.
     pub(crate) fn gather(&mut self, spec: ReceiveSpec, peers: &[PeerId], value: R, now: Instant) -> Result<Key, Error> {
-        let ReceiveSpec { id, ref tokens, deadline, replicas } = spec;
+        let id = spec.id;
         let links: Vec<_> = peers.iter().filter_map(|peer| self.links.get(peer)).collect();
-        admit(id, links.iter().any(|link| link.receiving.contains(&id)), self.receives.len(), tokens.end)?;
-        let needed = cover(&links.iter().map(|link| &link.terms).collect::<Vec<_>>(), id)
-            .inspect_err(|error| peers.iter().for_each(|&peer| self.decline(peer, id, &error.to_string(), now)))?;
+        let longest = spec.asks.iter().map(|ask| ask.tokens.end).max().unwrap_or(0);
+        admit(id, links.iter().any(|link| link.receiving.contains(&id)), self.receives.len(), longest)?;
+        let senders: Vec<_> = links.iter().map(|link| &link.terms).collect();
+        let mut shares: Vec<_> = match spare_tracks(&senders, id) {
+            Ok(spare) => senders.iter().zip(spare).map(|(terms, spare)| spec.wants(terms, spare)).collect(),
+            Err(error) => {
+                peers.iter().for_each(|&peer| self.decline(peer, id, &error.to_string(), now));
+                return Err(error);
+            }
+        };
         if let [peer] = *peers {
-            return Ok(self.ask(peer, spec, Holder::User(value), now));
+            let (wants, _) = shares.remove(0);
+            return Ok(self.ask(peer, &spec, wants, Holder::User(value), now));
         }
         self.last_key += 1;
         let whole = self.last_key;
-        let share = |(&peer, needed)| {
-            let tokens = tokens.start..if needed { tokens.end } else { tokens.start };
-            (self.ask(peer, ReceiveSpec { id, tokens, deadline, replicas }, Holder::ShareOf(whole), now), needed)
-        };
-        let under_way = peers.iter().zip(needed).map(share).collect();
+        let share = |(&peer, (wants, needed))| (self.ask(peer, &spec, wants, Holder::ShareOf(whole), now), needed);
+        let under_way = peers.iter().zip(shares).map(share).collect();
         self.gathers.insert(whole, Gather { value, id, under_way, landed: None, note: Vec::new() });
         Ok(whole)
     }
@@ -74,35 +93,20 @@ impl<R> Gather<R> {
         } else if !note.is_empty() && note != self.note {
             return Err(Error::Ranks(format!("they committed hand-off {id} with different notes")));
         }
-        if let Some(earlier) = self.landed.as_ref().filter(|earlier| needed && earlier.tokens != report.tokens) {
-            let (one, other) = (earlier.tokens.end, report.tokens.end);
-            return Err(Error::Ranks(format!("one has {one} tokens of hand-off {id}, and another {other}")));
+        if !needed {
+            return Ok(());
         }
-        if needed {
-            self.landed = Some(report.merged(self.landed.take()));
+        for pair in self.landed.iter().flat_map(|earlier| earlier.groups.iter().zip(&report.groups)) {
+            if let (Some(one), Some(other)) = pair
+                && one.end != other.end
+            {
+                return Err(Error::Ranks(format!(
+                    "one has {} tokens of hand-off {id}, and another {}",
+                    one.end, other.end
+                )));
+            }
         }
+        self.landed = Some(report.merged(self.landed.take()));
         Ok(())
     }
-}
-
-/// Which senders are needed to fill every head of every layer. The id decides among replicas, which spreads their load.
-fn cover(senders: &[&Terms], id: HandoffId) -> Result<Vec<bool>, Error> {
-    let ours = senders.first().ok_or_else(|| Error::Ranks("none was given".into()))?.ours;
-    if matches!(senders, [only] if only.layers == ours.layer_range() && only.heads == ours.head_range()) {
-        return Ok(vec![true]);
-    }
-    let (mut filled, mut needed) = (vec![false; ours.layers * ours.heads], vec![false; senders.len()]);
-    let first = (id.0 % senders.len() as u128) as usize;
-    for index in (first..senders.len()).chain(0..first) {
-        let Terms { layers, heads, .. } = senders[index];
-        for layer in layers.clone() {
-            let at = (layer - ours.first_layer) * ours.heads + heads.start - ours.first_head;
-            let row = &mut filled[at..at + heads.len()];
-            needed[index] |= row.contains(&false);
-            row.fill(true);
-        }
-    }
-    let Some(at) = filled.iter().position(|filled| !filled) else { return Ok(needed) };
-    let (layer, head) = (ours.first_layer + at / ours.heads, ours.first_head + at % ours.heads);
-    Err(Error::Ranks(format!("no sender has head {head} of layer {layer}; gather from all that share the receiver's")))
 }

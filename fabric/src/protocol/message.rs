@@ -4,8 +4,8 @@ use std::{ops::Range, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::RailId;
-use crate::Report;
+use super::{RailId, Wants};
+use crate::{Report, report::span_of};
 
 /// The receiver's number for one attempt at a hand-off. It is never used twice, so nothing stale can match a new one.
 pub(crate) type Serial = u64;
@@ -30,6 +30,12 @@ pub(crate) enum Message {
     RailDown { rail: RailId, reason: String },
     /// From either: no page of its own will be written by way of that rail any more.
     RailClear { rail: RailId },
+    /// Since 1.1, in place of `Expect`: the positions of each of the receiver's groups.
+    ExpectGroups { id: u128, serial: Serial, wants: Wants, within_us: u64, replicas: u32 },
+    /// Since 1.1, in place of `Commit`: the positions that each of the sender's groups held.
+    CommitGroups { serial: Serial, held: Vec<Range<usize>>, account: Account, note: Vec<u8> },
+    /// Since 1.1, from a receiver: it still means to take this offer, whose lease starts again.
+    Renew { id: u128 },
 }
 
 /// The part of a report that only the sender knows.
@@ -49,11 +55,12 @@ impl Account {
         Self { nanoseconds, rails, rerouted: report.rerouted, wire_bytes: report.wire_bytes }
     }
 
-    pub(super) fn report(self, lane: Arc<str>, tokens: Range<usize>, bytes: usize) -> Report {
+    pub(super) fn report(self, lane: Arc<str>, groups: Vec<Option<Range<usize>>>, bytes: usize) -> Report {
         let [queued, wire, exposed] = self.nanoseconds.map(Duration::from_nanos);
         let rails = self.rails.iter().map(|(name, bytes)| (tidy(name).into(), *bytes)).collect();
         let Self { rerouted, wire_bytes, .. } = self;
-        Report { lane, tokens, bytes, wire_bytes, queued, wire, exposed, rails, rerouted, slices: Vec::new() }
+        let tokens = span_of(&groups);
+        Report { lane, tokens, groups, bytes, wire_bytes, queued, wire, exposed, rails, rerouted, slices: Vec::new() }
     }
 }
 
@@ -81,6 +88,25 @@ mod tests {
             (Message::Goodbye { reason: "a".into() }, &[4, 1, 97]),
             (Message::RailDown { rail: 2, reason: "a".into() }, &[5, 2, 1, 97]),
             (Message::RailClear { rail: 2 }, &[6, 2]),
+        ];
+        for (message, bytes) in cases {
+            assert_eq!(postcard::to_stdvec(&message).unwrap(), bytes);
+        }
+    }
+
+    #[test]
+    fn version_1_1_messages_keep_their_bytes() {
+        let wants = Wants { groups: vec![super::super::Ask { tokens: 3..9, needed: 4..8 }], skipped: vec![7] };
+        let cases: [(Message, &[u8]); 3] = [
+            (
+                Message::ExpectGroups { id: 1, serial: 2, wants, within_us: 5, replicas: 6 },
+                &[7, 1, 2, 1, 3, 9, 4, 8, 1, 7, 5, 6],
+            ),
+            (
+                Message::CommitGroups { serial: 2, held: vec![3..4, 0..5], account: Account::default(), note: vec![7] },
+                &[8, 2, 2, 3, 4, 0, 5, 0, 0, 0, 0, 0, 0, 1, 7],
+            ),
+            (Message::Renew { id: 3 }, &[9, 3]),
         ];
         for (message, bytes) in cases {
             assert_eq!(postcard::to_stdvec(&message).unwrap(), bytes);

@@ -7,6 +7,7 @@
 //! Each hand-off carries a value of the driver's, `S` for a send and `R` for a receive. The machine gives that value
 //! back exactly once, with the outcome.
 
+mod cover;
 mod failover;
 mod flow;
 mod gather;
@@ -17,31 +18,37 @@ mod progress;
 mod pump;
 mod rails;
 mod receiver;
+mod released;
 mod scatter;
 mod sender;
 mod switch;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod timing;
 mod tombstones;
+mod wants;
 
 use std::{
     collections::{BTreeSet, HashMap},
+    slice,
     time::{Duration, Instant},
 };
 
 use gather::Gather;
 pub(crate) use gather::ReceiveSpec;
 pub(crate) use label::{Label, Patch};
-pub(crate) use link::Terms;
 use link::{Expected, Link};
 pub(crate) use message::{MAX_NOTE_BYTES, Message, Serial, tidy};
 pub(crate) use rails::{RailId, RailSpec};
 use receiver::Receive;
+pub(crate) use released::Released;
 use sender::Send;
 pub(crate) use sender::SendSpec;
 pub(crate) use switch::Switch;
+pub(crate) use terms::{Shape, Terms};
 use tombstones::Tombstones;
+pub(crate) use wants::{Ask, Wants};
 
 use crate::{
     Error, HandoffId, Report,
@@ -80,6 +87,8 @@ pub(crate) struct Machine<S, R> {
     aborted: Tombstones,
     /// Given up by a peer as the receiver.
     declined: Tombstones,
+    /// Offers that have been taken, each with no peer and again with every peer that took a share.
+    taken: Tombstones,
     deadlines: BTreeSet<(Instant, Key)>,
     last_key: Key,
     pub(crate) actions: Vec<Action<S, R>>,
@@ -95,6 +104,7 @@ impl<S, R> Machine<S, R> {
             offers: HashMap::new(),
             aborted: Tombstones::default(),
             declined: Tombstones::default(),
+            taken: Tombstones::default(),
             deadlines: BTreeSet::new(),
             last_key: 0,
             actions: Vec::new(),
@@ -122,13 +132,21 @@ impl<S, R> Machine<S, R> {
     pub(crate) fn on_message(&mut self, peer: PeerId, message: Message, now: Instant) -> Result<(), transport::Error> {
         match message {
             Message::Expect { id, serial, tokens, within_us, replicas } => {
-                let (tokens, replicas) = (tokens.start as usize..tokens.end as usize, replicas as usize);
-                let deadline = now.checked_add(Duration::from_micros(within_us));
-                self.on_expect(peer, HandoffId(id), Expected { serial, tokens, deadline, replicas }, now)?;
+                let wants = Wants::all(vec![Ask::up_to(tokens.start as usize..tokens.end as usize)]);
+                self.on_message(peer, Message::ExpectGroups { id, serial, wants, within_us, replicas }, now)?;
             }
+            Message::ExpectGroups { id, serial, wants, within_us, replicas } => {
+                let deadline = now.checked_add(Duration::from_micros(within_us));
+                let expected = Expected { serial, wants, deadline, replicas: replicas as usize };
+                self.on_expect(peer, HandoffId(id), expected, now)?;
+            }
+            Message::Renew { id } => self.on_renew(peer, HandoffId(id), now),
             Message::Decline { id, serial, reason } => self.on_decline(peer, HandoffId(id), serial, tidy(&reason), now),
             Message::Commit { serial, end, account, note } => {
-                self.on_commit(peer, serial, end as usize, account, note)?
+                self.on_commit(peer, serial, slice::from_ref(&(0..end as usize)), account, note)?;
+            }
+            Message::CommitGroups { serial, held, account, note } => {
+                self.on_commit(peer, serial, &held, account, note)?
             }
             Message::RailDown { rail, reason } => self.on_rail_down(peer, rail, &reason, now)?,
             Message::RailClear { rail } => self.on_rail_clear(peer, rail, now),

@@ -1,91 +1,122 @@
-//! How far each layer of a hand-off has been released and sent, and the cutting of the difference into patches.
+//! How far each track of a send that has met its receiver is ready and sent, and the cutting of slices from that.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
-use super::Patch;
+use super::{Patch, Released, Wants, terms::Plan};
+use crate::{
+    pool::{Role, Track},
+    transport::Slice,
+};
 
-#[derive(Clone)]
 pub(super) struct Progress {
-    /// The positions that the sender has pages for.
-    held: usize,
-    /// The receiver's positions and layers. Until it has spoken, these are all.
-    asked: Range<usize>,
-    moving: Range<usize>,
-    /// Per layer, the positions in `wanted` that are released and not yet sent.
-    layers: Vec<Range<usize>>,
-    /// No layer before this one has anything ready.
+    plan: Arc<Plan>,
+    pub(super) wants: Wants,
+    /// For each track, the steps that are released and not yet sent.
+    ready: Vec<Range<usize>>,
+    /// No track before this one has anything ready.
     first_ready: usize,
-    ready: usize,
-    sent: usize,
+    ready_bytes: usize,
+    sent_bytes: usize,
+    /// Of all that the sender has pages for so far.
+    total_bytes: usize,
 }
 
 impl Progress {
-    /// The first `cached` of the `tokens` positions are final already, in every layer.
-    pub(super) fn new(layers: usize, tokens: usize, cached: usize) -> Self {
-        let (asked, moving, ready) = (0..usize::MAX, 0..layers, layers * cached);
-        Self { held: tokens, asked, moving, layers: vec![0..cached; layers], first_ready: 0, ready, sent: 0 }
+    pub(super) fn new(plan: Arc<Plan>, wants: Wants, released: &Released) -> Self {
+        let ready = vec![0..0; plan.tracks.len()];
+        let mut progress = Self { plan, wants, ready, first_ready: 0, ready_bytes: 0, sent_bytes: 0, total_bytes: 0 };
+        progress.count_total(released);
+        progress.catch_up(0..progress.ready.len(), released);
+        progress
     }
 
-    /// The sender's layers, whether they move or not.
-    pub(super) fn layers(&self) -> usize {
-        self.layers.len()
+    /// The bytes that are released and not yet sent.
+    pub(super) fn ready_bytes(&self) -> usize {
+        self.ready_bytes
     }
 
-    /// The positions that may move.
-    pub(super) fn wanted(&self) -> Range<usize> {
-        self.asked.start..self.held.clamp(self.asked.start, self.asked.end)
-    }
-
-    pub(super) fn extend(&mut self, tokens: usize) {
-        self.held = self.held.max(tokens);
-    }
-
-    /// Cells that are released and not yet sent.
-    pub(super) fn ready(&self) -> usize {
-        self.ready
+    pub(super) fn sent_bytes(&self) -> usize {
+        self.sent_bytes
     }
 
     pub(super) fn is_all_released(&self) -> bool {
-        self.sent + self.ready == self.moving.len() * self.wanted().len()
+        self.sent_bytes + self.ready_bytes == self.total_bytes
     }
 
-    /// Keeps only the layers and positions that the receiver asks for. Nothing has been sent yet.
-    pub(super) fn narrow(&mut self, layers: Range<usize>, tokens: Range<usize>) {
-        (self.moving, self.asked) = (layers, tokens);
-        let Range { start, end } = self.wanted();
-        for (index, layer) in self.layers.iter_mut().enumerate() {
-            *layer = start..if self.moving.contains(&index) { layer.end.clamp(start, end) } else { start };
-        }
-        self.ready = self.layers.iter().map(Range::len).sum();
+    /// Call it when the sender's pages have grown.
+    pub(super) fn count_total(&mut self, released: &Released) {
+        let bytes = |index: usize| self.plan.tracks[index].bytes(&self.steps(index, released));
+        self.total_bytes = (0..self.ready.len()).map(bytes).sum();
     }
 
-    /// Positions before `end` are final in these layers. Returns whether that is news.
-    pub(super) fn release(&mut self, layers: Range<usize>, end: usize) -> bool {
-        let (end, before) = (end.min(self.wanted().end), self.ready);
-        self.first_ready = self.first_ready.min(layers.start);
-        for index in layers.start.max(self.moving.start)..layers.end.min(self.moving.end) {
-            let layer = &mut self.layers[index];
-            self.ready += end.saturating_sub(layer.end);
-            layer.end = layer.end.max(end);
-        }
-        self.ready > before
+    /// Takes in a release. Returns whether more is ready.
+    pub(super) fn release(&mut self, layer: usize, released: &Released) -> bool {
+        let before = self.ready_bytes;
+        self.catch_up(self.plan.of_layer(layer), released);
+        self.ready_bytes > before
     }
 
-    /// Takes up to `most` ready cells: a part of one layer, cut at a page's edge if possible, or several whole ones.
-    pub(super) fn cut(&mut self, most: usize, block_tokens: usize) -> Option<Patch> {
-        self.first_ready += self.layers[self.first_ready..].iter().position(|layer| !layer.is_empty())?;
-        let (first, mut tokens) = (self.first_ready, self.layers[self.first_ready].clone());
-        let alike = self.layers[first..].iter().take(most / tokens.len()).take_while(|layer| **layer == tokens).count();
-        if alike == 0 {
-            // Equal parts, so that no crumb is left for a slice of its own.
-            let end = tokens.start + tokens.len().div_ceil(tokens.len().div_ceil(most));
-            let edges = [end.next_multiple_of(block_tokens), end - end % block_tokens];
-            tokens.end = edges.into_iter().find(|&at| at > tokens.start && at <= tokens.start + most).unwrap_or(end);
-        }
-        let patch = Patch { layers: first..first + alike.max(1), tokens };
-        self.layers[patch.layers.clone()].iter_mut().for_each(|layer| layer.start = patch.tokens.end);
-        self.ready -= patch.cells();
-        self.sent += patch.cells();
-        Some(patch)
+    /// All the steps of a track that move.
+    fn steps(&self, index: usize, released: &Released) -> Range<usize> {
+        let tokens = self.wants.moving(&self.plan, index, released.held());
+        self.plan.tracks[index].steps(&tokens.unwrap_or_default())
     }
+
+    fn catch_up(&mut self, tracks: Range<usize>, released: &Released) {
+        self.first_ready = self.first_ready.min(tracks.start);
+        for index in tracks {
+            let steps = self.steps(index, released);
+            let track = &self.plan.tracks[index];
+            let mark = released.mark(track.end(Role::Sender).layer);
+            let end = if mark.closed { steps.end } else { steps.end.min(track.steps_before(mark.end)) };
+            let ready = &mut self.ready[index];
+            let added = ready.end.max(steps.start)..end;
+            if !added.is_empty() {
+                *ready = ready.start.max(steps.start)..end;
+                self.ready_bytes += track.bytes(&added);
+            }
+        }
+    }
+
+    /// Takes about `most` ready bytes, and at least one step: a part of one track, or several whole ones.
+    pub(super) fn cut(&mut self, most: usize) -> Option<(Patch, usize)> {
+        self.first_ready += self.ready[self.first_ready..].iter().position(|steps| !steps.is_empty())?;
+        let first = self.first_ready;
+        let most = most.min(Slice::MAX_BYTES);
+        let mut steps = self.ready[first].clone();
+        let whole = self.count_whole(first, most);
+        if whole == 0 {
+            steps.end = end_of_part(&self.plan.tracks[first], &steps, most);
+        }
+        let tracks = first..first + whole.max(1);
+        let bytes = self.plan.tracks[tracks.clone()].iter().map(|track| track.bytes(&steps)).sum();
+        self.ready[tracks.clone()].iter_mut().for_each(|ready| ready.start = steps.end);
+        self.ready_bytes -= bytes;
+        self.sent_bytes += bytes;
+        Some((Patch { tracks: self.plan.first + tracks.start..self.plan.first + tracks.end, steps }, bytes))
+    }
+
+    /// How many tracks from `first` on fit one slice whole. They have the same steps ready, and take the same codec.
+    fn count_whole(&self, first: usize, most: usize) -> usize {
+        let leader = &self.plan.tracks[first];
+        let steps = &self.ready[first];
+        let mut bytes = 0;
+        let mut runs = 0;
+        let fits = |(track, ready): &(&Track, &Range<usize>)| {
+            bytes += track.bytes(steps);
+            runs += track.step_runs * steps.len();
+            let alike = *ready == steps && track.dtype == leader.dtype && track.is_kv == leader.is_kv;
+            alike && bytes <= most && runs <= Slice::MAX_SPANS
+        };
+        self.plan.tracks[first..].iter().zip(&self.ready[first..]).take_while(fits).count()
+    }
+}
+
+/// Where to cut a track that does not fit one slice: at a page's edge if possible.
+fn end_of_part(track: &Track, steps: &Range<usize>, most_bytes: usize) -> usize {
+    let most = (most_bytes / track.step_bytes).min(Slice::MAX_SPANS / track.step_runs).max(1);
+    // Equal parts, so that no crumb is left for a slice of its own.
+    let end = steps.start + steps.len().div_ceil(steps.len().div_ceil(most));
+    let edges = [end.next_multiple_of(track.batch), end - end % track.batch];
+    edges.into_iter().find(|&edge| edge > steps.start && edge <= steps.end.min(steps.start + most)).unwrap_or(end)
 }

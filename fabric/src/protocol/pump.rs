@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -12,7 +13,8 @@ use super::{
     sender::Send,
 };
 use crate::{
-    Error,
+    Error, SliceTime,
+    pool::{Role, Track},
     transport::{Codec, Slice},
 };
 
@@ -22,21 +24,23 @@ const MERGE_WITHIN: Duration = Duration::from_millis(1);
 impl<S, R> Machine<S, R> {
     /// Whether what the send has released is so little, so soon after its last slice, that it should wait for more.
     pub(super) fn is_worth_merging(&self, key: Key, now: Instant) -> bool {
-        let Some(send) = self.sends.get(&key) else { return false };
-        let small = |link: &Link| send.progress.ready() * link.terms.cell_bytes() < link.rails.worthwhile();
-        let more_soon = !send.progress.is_all_released() && now - send.timing.last_sent < MERGE_WITHIN;
+        let Some(send @ Send { met: Some(met), .. }) = self.sends.get(&key) else { return false };
+        let small = |link: &Link| send.ready_bytes() < link.rails.worthwhile();
+        let more_soon = !met.progress.is_all_released() && now - send.timing.last_sent < MERGE_WITHIN;
         more_soon && send.peer.and_then(|peer| self.links.get(&peer)).is_some_and(small)
     }
 
     pub(super) fn pump(&mut self, peer: PeerId, now: Instant) {
         let Some(link) = self.links.get_mut(&peer) else { return };
         while let Some(mut flight) = next_flight(link, &mut self.sends, now) {
+            let label = Label::from_tag(&flight.slice.tag);
             if let Some(rail) = link.rails.get(flight.rail) {
                 rail.flow.sent(flight.slice.len, now);
-                flight.codec = rail.spec.switch.codec();
+                let track = link.terms.outgoing.tracks_of(&label.patch).first();
+                flight.codec = rail.spec.switch.coding().zip(track).and_then(|(coding, track)| coding.codec(track));
             }
             self.actions.push(Action::Send(peer, flight.rail, flight.slice));
-            link.flights.insert(Label::from_tag(&flight.slice.tag).number, flight);
+            link.flights.insert(label.number, flight);
         }
     }
 
@@ -63,7 +67,8 @@ impl<S, R> Machine<S, R> {
             Some(send) if kept => {
                 rail.spec.switch.delivered(codec.is_some(), slice.len, took);
                 send.timing.wire_bytes += wire_bytes;
-                send.timing.landed(patch, &rail.spec.name, slice.len, sent, now);
+                let time = slice_time(link.terms.outgoing.tracks_of(&patch), &patch.steps, sent, now);
+                send.timing.landed(time, &rail.spec.name, slice.len);
                 self.advance(key, now);
             }
             Some(send) => {
@@ -78,9 +83,9 @@ impl<S, R> Machine<S, R> {
     /// How long `bytes` more would take to reach the peer, behind all that is released and waiting.
     pub(crate) fn estimate(&self, peer: PeerId, bytes: usize, now: Instant) -> Option<Duration> {
         let link = self.links.get(&peer)?;
-        let waiting: usize = link.queue.iter().map(|(_, key)| self.sends[key].progress.ready()).sum();
+        let waiting: usize = link.queue.iter().map(|(_, key)| self.sends[key].ready_bytes()).sum();
         let stranded: usize = link.stranded.iter().map(|flight| flight.slice.len).sum();
-        Some(link.rails.estimate(bytes.saturating_add(waiting * link.terms.cell_bytes() + stranded), now))
+        Some(link.rails.estimate(bytes.saturating_add(waiting + stranded), now))
     }
 }
 
@@ -93,25 +98,30 @@ fn next_flight<S>(link: &mut Link, sends: &mut HashMap<Key, Send<S>>, now: Insta
         sends.get_mut(&send)?.timing.rerouted += slice.len;
         return Some(Flight::new(send, slice, rail, now));
     }
-    let cell_bytes = link.terms.cell_bytes();
     loop {
         let &(urgency, key) = link.queue.first()?;
         if link.flights.values().any(|flight| sends.get(&flight.send).is_some_and(|ahead| ahead.urgency > urgency)) {
             link.rails.all.iter_mut().for_each(|rail| rail.flow.hurry(now));
         }
         let send = sends.get_mut(&key)?;
-        if send.progress.ready() == 0 {
+        if send.ready_bytes() == 0 {
             // The send's next release puts it back in the queue.
             link.queue.pop_first();
             continue;
         }
-        let (rail, size) = link.rails.choose(send.progress.ready() * cell_bytes)?;
-        let patch =
-            send.progress.cut((size / cell_bytes).clamp(1, link.terms.max_cells()), link.terms.ours.block_tokens)?;
-        let (len, number) = (patch.cells() * cell_bytes, link.next_number);
-        link.next_number = number.wrapping_add(1);
+        let (rail, size) = link.rails.choose(send.ready_bytes())?;
+        let met = send.met.as_mut()?;
+        let (patch, len) = met.progress.cut(size)?;
+        let label = Label { serial: met.serial, number: link.next_number, patch };
+        link.next_number = link.next_number.wrapping_add(1);
         send.timing.sent(now);
-        let slice = Slice { tag: Label { serial: send.serial?, number, patch }.to_tag(), len };
-        return Some(Flight::new(key, slice, rail, now));
+        return Some(Flight::new(key, Slice { tag: label.to_tag(), len }, rail, now));
     }
+}
+
+fn slice_time(tracks: &[Track], steps: &Range<usize>, sent: Instant, landed: Instant) -> SliceTime {
+    let layer = |track: &Track| track.end(Role::Sender).layer;
+    let layers = tracks.first().map_or(0, layer)..tracks.last().map_or(0, |track| layer(track) + 1);
+    let tokens = tracks.first().map(|track| track.tokens(steps)).unwrap_or_default();
+    SliceTime { layers, tokens, sent, landed }
 }

@@ -3,42 +3,102 @@
 use std::{collections::HashSet, ops::Range, time::Instant};
 
 use super::{
-    Action, Holder, Key, Label, Machine, Message, PeerId, ReceiveSpec, Serial, broken, message::Account, tidy,
+    Action, Holder, Key, Label, Machine, Message, PeerId, ReceiveSpec, Serial, Wants, broken, message::Account,
+    terms::Plan, tidy,
 };
-use crate::{Error, HandoffId, Report, transport};
+use crate::{Error, HandoffId, Report, pool::Role, transport};
 
 pub(super) struct Receive<R> {
     holder: Holder<R>,
     pub(super) id: HandoffId,
     pub(super) peer: PeerId,
-    tokens: Range<usize>,
+    wants: Wants,
     deadline: Instant,
     /// By number, since a slice lands twice if its first answer was lost with its rail.
-    landed: HashSet<u32>,
-    landed_cells: usize,
-    /// One past the highest position that has landed.
-    landed_end: usize,
+    slices: HashSet<u32>,
+    /// For each track.
+    landed: Vec<Landed>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct Landed {
+    count: usize,
+    /// From the lowest step to the highest.
+    span: Range<usize>,
+}
+
+impl Landed {
+    fn of(steps: Range<usize>) -> Self {
+        Self { count: steps.len(), span: steps }
+    }
+
+    fn add(&mut self, steps: &Range<usize>) {
+        let start = if self.count == 0 { steps.start } else { self.span.start.min(steps.start) };
+        self.span = start..self.span.end.max(steps.end);
+        self.count += steps.len();
+    }
 }
 
 impl<R> Receive<R> {
     pub(super) fn waiting_for(&self) -> &'static str {
-        if self.landed_cells == 0 { "the sender's first slice" } else { "the sender to finish" }
+        if self.slices.is_empty() { "the sender's first slice" } else { "the sender to finish" }
+    }
+
+    fn asked_for(&self, plan: &Plan, track: usize, steps: &Range<usize>) -> bool {
+        let asked = self.wants.ask(plan, track).map(|ask| plan.tracks[track].steps(&ask.tokens));
+        asked.is_some_and(|asked| asked.start <= steps.start && steps.end <= asked.end)
+    }
+
+    /// The bytes that have landed, if they are exactly what a sender that held these positions had to send.
+    fn bytes_if_whole(&self, plan: &Plan, held: &[Range<usize>]) -> Option<usize> {
+        let possible = |tokens: &Range<usize>| u32::try_from(tokens.start).is_ok();
+        if held.len() != plan.groups(Role::Sender) || !held.iter().all(possible) {
+            return None;
+        }
+        let bytes = |(index, landed): (usize, &Landed)| {
+            let track = &plan.tracks[index];
+            let steps = track.steps(&self.wants.moving(plan, index, held).unwrap_or_default());
+            (*landed == Landed::of(steps)).then(|| track.bytes(&landed.span))
+        };
+        self.landed.iter().enumerate().map(bytes).sum()
     }
 }
 
 impl<S, R> Machine<S, R> {
-    pub(super) fn ask(&mut self, peer: PeerId, spec: ReceiveSpec, holder: Holder<R>, now: Instant) -> Key {
-        let ReceiveSpec { id, tokens, deadline, replicas } = spec;
+    pub(super) fn ask(
+        &mut self,
+        peer: PeerId,
+        spec: &ReceiveSpec,
+        wants: Wants,
+        holder: Holder<R>,
+        now: Instant,
+    ) -> Key {
+        let &ReceiveSpec { id, deadline, .. } = spec;
+        let serial = self.new_key(deadline);
+        let within_us = (deadline - now).as_micros().try_into().unwrap_or(u64::MAX);
+        let replicas = spec.replicas as u32;
+        let mut landed = Vec::new();
         if let Some(link) = self.links.get_mut(&peer) {
             link.receiving.insert(id);
+            landed.resize(link.terms.incoming.tracks.len(), Landed::default());
+            let message = match link.terms.minor {
+                0 => {
+                    let tokens = wants.groups[0].tokens.start as u32..wants.groups[0].tokens.end as u32;
+                    Message::Expect { id: id.0, serial, tokens, within_us, replicas }
+                }
+                _ => Message::ExpectGroups { id: id.0, serial, wants: wants.clone(), within_us, replicas },
+            };
+            self.tell(peer, message);
         }
-        let (serial, within_us) = (self.new_key(deadline), (deadline - now).as_micros().try_into().unwrap_or(u64::MAX));
-        let (asked, replicas) = (tokens.start as u32..tokens.end as u32, replicas as u32);
-        self.tell(peer, Message::Expect { id: id.0, serial, tokens: asked, within_us, replicas });
-        let (landed, landed_end) = (HashSet::new(), tokens.start);
-        self.receives
-            .insert(serial, Receive { holder, id, peer, tokens, deadline, landed, landed_cells: 0, landed_end });
+        self.receives.insert(serial, Receive { holder, id, peer, wants, deadline, slices: HashSet::new(), landed });
         serial
+    }
+
+    /// Asks the peer to start the lease of an offer again. A peer of version 1.0 cannot.
+    pub(crate) fn renew(&mut self, peer: PeerId, id: HandoffId) {
+        if self.links.get(&peer).is_some_and(|link| link.terms.minor > 0) {
+            self.tell(peer, Message::Renew { id: id.0 });
+        }
     }
 
     /// Says that there will be no receive of this id from this peer.
@@ -55,13 +115,11 @@ impl<S, R> Machine<S, R> {
         let (Some(link), Some(receive)) = (self.links.get(&peer), self.receive_from(peer, label.serial)) else {
             return Ok(None);
         };
-        let (layers, tokens, cells) = (&label.patch.layers, &label.patch.tokens, label.patch.cells());
-        let shared = link.terms.layers_of(&link.terms.theirs);
-        let asked = (shared.start <= layers.start && layers.end <= shared.end)
-            && receive.tokens.start <= tokens.start
-            && tokens.end <= receive.tokens.end;
-        if !asked || cells > link.terms.max_cells() || cells * link.terms.cell_bytes() != len {
-            return Err(broken(format!("it sent {len} bytes for layers {layers:?} and tokens {tokens:?}, unasked")));
+        let plan = &link.terms.incoming;
+        let patch = &label.patch;
+        let asked = plan.places(patch).is_some_and(|mut all| all.all(|at| receive.asked_for(plan, at, &patch.steps)));
+        if !asked || plan.bytes(patch) != Some(len) {
+            return Err(broken(format!("it sent {len} bytes for {patch:?}, unasked")));
         }
         Ok(receive.holder.value(|whole| Some(&self.gathers.get(&whole)?.value)))
     }
@@ -71,10 +129,10 @@ impl<S, R> Machine<S, R> {
         let Some(receive) = self.receives.get_mut(&label.serial).filter(|receive| receive.peer == peer) else {
             return false;
         };
-        if receive.landed.insert(label.number) {
-            receive.landed_cells += label.patch.cells();
+        let places = self.links.get(&peer).and_then(|link| link.terms.incoming.places(&label.patch));
+        if receive.slices.insert(label.number) {
+            receive.landed[places.unwrap_or_default()].iter_mut().for_each(|landed| landed.add(&label.patch.steps));
         }
-        receive.landed_end = receive.landed_end.max(label.patch.tokens.end);
         true
     }
 
@@ -82,19 +140,26 @@ impl<S, R> Machine<S, R> {
         &mut self,
         peer: PeerId,
         serial: Serial,
-        end: usize,
+        held: &[Range<usize>],
         account: Account,
         note: Vec<u8>,
     ) -> Result<(), transport::Error> {
         let (Some(link), Some(receive)) = (self.links.get(&peer), self.receive_from(peer, serial)) else {
             return Ok(());
         };
-        let tokens = receive.tokens.start..end;
-        if (receive.landed_end, receive.landed_cells) != (end, link.terms.layers.len() * tokens.len()) {
+        let plan = &link.terms.incoming;
+        let Some(bytes) = receive.bytes_if_whole(plan, held) else {
             return Err(broken(format!("it committed hand-off {} before all of it had landed", receive.id)));
-        }
-        let (lane, bytes) = (link.terms.lane.clone(), receive.landed_cells * link.terms.cell_bytes());
-        self.end_receive(serial, Ok((account.report(lane, tokens, bytes), note)));
+        };
+        // A sender of version 1.0 was not told what is needed.
+        let outcome = match receive.wants.shortfall(plan, held, &link.terms.ours, Role::Receiver) {
+            Some(cause) => Err(Error::Lacking { id: receive.id, cause }),
+            None => {
+                let groups = receive.wants.moving_by_group(plan, held, Role::Receiver);
+                Ok((account.report(link.terms.lane.clone(), groups, bytes), note))
+            }
+        };
+        self.end_receive(serial, outcome);
         Ok(())
     }
 

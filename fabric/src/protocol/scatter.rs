@@ -5,14 +5,14 @@
 
 use std::time::Instant;
 
-use super::{Action, Holder, Key, Machine, PeerId, SendSpec, link::Expected, sender::Send, tidy};
+use super::{Action, Holder, Key, Machine, PeerId, SendSpec, link::Expected, sender::Send, terms::weight_of, tidy};
 use crate::{Error, Report};
 
 #[derive(Default)]
 pub(super) struct Shares {
     pub(super) under_way: Vec<Key>,
-    /// For an offer that ranks have begun to take: the heads, summed over layers and replicas, not yet asked for.
-    pub(super) unclaimed: usize,
+    /// For an offer that ranks have begun to take: the weight of what none has asked for yet.
+    pub(super) unclaimed: u128,
     landed: Option<Report>,
 }
 
@@ -38,20 +38,22 @@ impl<S, R> Machine<S, R> {
     /// Gives an offer to a peer that asks for it: all of it, or one rank's share.
     pub(super) fn take_offer(&mut self, key: Key, peer: PeerId, expected: Expected, now: Instant) {
         let (Some(offer), Some(link)) = (self.sends.get_mut(&key), self.links.get_mut(&peer)) else { return };
-        let (ours, share) = (link.terms.ours, link.terms.layers.len() * link.terms.heads.len());
+        let id = offer.id;
+        let is_first = offer.shares.unclaimed == 0;
+        let unclaimed = if is_first { weight_of(&link.terms.ours) } else { offer.shares.unclaimed };
+        offer.shares.unclaimed = match expected.replicas {
+            0 if is_first => 0,
+            replicas => unclaimed.saturating_sub(link.terms.share.div_ceil(replicas.max(1) as u128)),
+        };
+        self.taken.put((Some(peer), id), String::new(), now);
         if offer.shares.unclaimed == 0 {
-            let all = (ours.layers * ours.heads).saturating_mul(expected.replicas);
-            if all <= share {
+            self.offers.remove(&id);
+            self.taken.put((None, id), "another receiver has taken the offer".into(), now);
+            if is_first {
                 offer.peer = Some(peer);
-                self.offers.remove(&offer.id);
-                link.sends.insert(offer.id, key);
+                link.sends.insert(id, key);
                 return self.meet(key, expected, now);
             }
-            offer.shares.unclaimed = all;
-        }
-        offer.shares.unclaimed = offer.shares.unclaimed.saturating_sub(share);
-        if offer.shares.unclaimed == 0 {
-            self.offers.remove(&offer.id);
         }
         if let Some(share) = self.fork(key, peer, now) {
             self.meet(share, expected, now);
@@ -63,7 +65,7 @@ impl<S, R> Machine<S, R> {
         let key = self.new_key(self.sends.get(&whole)?.deadline);
         let send = self.sends.get_mut(&whole)?;
         send.shares.under_way.push(key);
-        let mut share = Send::new(Holder::ShareOf(whole), send.id, send.deadline, send.progress.clone(), now);
+        let mut share = Send::new(Holder::ShareOf(whole), send.id, send.deadline, send.released.clone(), now);
         (share.peer, share.timing) = (Some(peer), send.timing.clone());
         share.note = send.note.clone().filter(|_| send.is_committed());
         self.links.get_mut(&peer)?.sends.insert(share.id, key);

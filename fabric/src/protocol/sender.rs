@@ -1,22 +1,28 @@
 //! A send's life: meeting its receiver, being released, and ending.
 
-use std::time::Instant;
+use std::{
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use super::{
-    Holder, Key, MAX_HANDOFFS, MAX_NOTE_BYTES, Machine, Message, PeerId, Serial, admit, broken, link::Expected,
-    message::Account, progress::Progress, scatter::Shares, tidy, timing::Timing,
+    Holder, Key, MAX_HANDOFFS, MAX_NOTE_BYTES, Machine, Message, PeerId, Released, Serial, admit, broken,
+    link::Expected, message::Account, progress::Progress, scatter::Shares, tidy, timing::Timing,
 };
-use crate::{Error, HandoffId, transport};
+use crate::{Error, HandoffId, pool::Role, transport};
 
 pub(crate) struct SendSpec {
     /// None for an offer.
     pub(crate) peer: Option<PeerId>,
     pub(crate) id: HandoffId,
-    pub(crate) layers: usize,
-    pub(crate) tokens: usize,
-    /// This many leading positions are final already.
-    pub(crate) cached: usize,
+    pub(crate) released: Released,
     pub(crate) deadline: Instant,
+}
+
+/// A send's receiver, once it has asked.
+pub(super) struct Met {
+    pub(super) serial: Serial,
+    pub(super) progress: Progress,
 }
 
 pub(super) struct Send<S> {
@@ -24,13 +30,14 @@ pub(super) struct Send<S> {
     pub(super) id: HandoffId,
     /// None while it is an offer that nobody has asked for, and for one that goes in shares.
     pub(super) peer: Option<PeerId>,
-    /// The receiver's, once it has asked.
-    pub(super) serial: Option<Serial>,
+    pub(super) met: Option<Met>,
     pub(super) shares: Shares,
     pub(super) deadline: Instant,
+    /// For an offer, the time that a renewal grants.
+    lease: Option<Duration>,
     /// The earlier of the two sides' deadlines.
     pub(super) urgency: Instant,
-    pub(super) progress: Progress,
+    pub(super) released: Released,
     pub(super) timing: Timing,
     /// Releases that have been promised and not yet made, because a device is still writing their KV.
     promised: usize,
@@ -39,10 +46,43 @@ pub(super) struct Send<S> {
 }
 
 impl<S> Send<S> {
-    pub(super) fn new(holder: Holder<S>, id: HandoffId, deadline: Instant, progress: Progress, now: Instant) -> Self {
-        let (peer, serial, shares, promised, note) = Default::default();
-        let timing = Timing::new(now);
-        Self { holder, id, peer, serial, shares, deadline, urgency: deadline, progress, timing, promised, note }
+    pub(super) fn new(holder: Holder<S>, id: HandoffId, deadline: Instant, released: Released, now: Instant) -> Self {
+        Self {
+            holder,
+            id,
+            peer: None,
+            met: None,
+            shares: Shares::default(),
+            deadline,
+            lease: None,
+            urgency: deadline,
+            released,
+            timing: Timing::new(now),
+            promised: 0,
+            note: None,
+        }
+    }
+
+    pub(super) fn serial(&self) -> Option<Serial> {
+        self.met.as_ref().map(|met| met.serial)
+    }
+
+    /// The bytes that the receiver has asked for, and that are released and not yet sent.
+    pub(super) fn ready_bytes(&self) -> usize {
+        self.met.as_ref().map_or(0, |met| met.progress.ready_bytes())
+    }
+
+    /// Returns whether the release is news.
+    fn release(&mut self, layers: Range<usize>, end: usize, now: Instant) -> bool {
+        let mut news = false;
+        for layer in layers {
+            let marked = self.released.release(layer, end);
+            news |= marked && self.met.as_mut().is_none_or(|met| met.progress.release(layer, &self.released));
+        }
+        if news {
+            self.timing.released(now);
+        }
+        news
     }
 
     pub(super) fn is_committed(&self) -> bool {
@@ -50,7 +90,7 @@ impl<S> Send<S> {
     }
 
     pub(super) fn waiting_for(&self) -> &'static str {
-        match (self.serial, &self.note) {
+        match (&self.met, &self.note) {
             (None, _) => "the receiver to ask for it",
             (_, None) => "its commit",
             _ if self.promised > 0 => "the GPU to write its KV",
@@ -76,11 +116,12 @@ impl<S, R> Machine<S, R> {
             return Ok(key);
         }
         self.offers.insert(id, key);
+        self.taken.take((None, id), now);
+        self.sends.entry(key).and_modify(|offer| offer.lease = Some(offer.deadline - now));
         let peers: Vec<_> = self.links.keys().copied().collect();
         for &peer in &peers {
-            let link = self.links.get_mut(&peer).filter(|_| self.offers.contains_key(&id));
-            if let Some(expected) = link.and_then(|link| link.expected.remove(&id)) {
-                self.take_offer(key, peer, expected, now);
+            if let Some(expected) = self.links.get_mut(&peer).and_then(|link| link.expected.remove(&id)) {
+                self.answer(peer, id, expected, now);
             }
         }
         let still_open = peers.into_iter().filter(|_| self.offers.contains_key(&id));
@@ -92,11 +133,11 @@ impl<S, R> Machine<S, R> {
 
     /// Makes a send that no peer can find yet.
     pub(super) fn open(&mut self, spec: SendSpec, taken: bool, value: S, now: Instant) -> Result<Key, Error> {
-        let SendSpec { peer, id, layers, tokens, cached, deadline } = spec;
-        admit(id, taken, self.sends.len(), tokens)?;
-        let mut send = Send::new(Holder::User(value), id, deadline, Progress::new(layers, tokens, cached), now);
+        let SendSpec { peer, id, released, deadline } = spec;
+        admit(id, taken, self.sends.len(), longest(released.held()))?;
+        let mut send = Send::new(Holder::User(value), id, deadline, released, now);
         send.peer = peer;
-        if cached > 0 {
+        if send.released.mark(0).end > 0 {
             send.timing.released(now);
         }
         let key = self.new_key(deadline);
@@ -104,20 +145,23 @@ impl<S, R> Machine<S, R> {
         Ok(key)
     }
 
-    /// The sequence has grown to `tokens`, provided that `hold` can make the send's value cover them.
+    /// The groups have grown to `held`, provided that `hold` can make the send's value cover them.
     pub(crate) fn extend(
         &mut self,
         key: Key,
-        tokens: usize,
+        held: &[Range<usize>],
         hold: impl FnOnce(&mut S) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let Some(Send { holder: Holder::User(value), id, shares, .. }) = self.sends.get_mut(&key) else {
+        let Some(Send { holder: Holder::User(value), id, shares, released, .. }) = self.sends.get_mut(&key) else {
             return Ok(());
         };
-        admit(*id, false, 0, tokens)?;
+        admit(*id, false, 0, longest(held))?;
+        released.check_extension(held)?;
         hold(value)?;
         for key in shares.under_way.clone().into_iter().chain([key]) {
-            self.sends.entry(key).and_modify(|send| send.progress.extend(tokens));
+            let Some(send) = self.sends.get_mut(&key) else { continue };
+            send.released.extend(held);
+            send.met.iter_mut().for_each(|met| met.progress.count_total(&send.released));
         }
         Ok(())
     }
@@ -137,16 +181,14 @@ impl<S, R> Machine<S, R> {
     /// Positions before `end` are final in `layer`.
     pub(crate) fn release(&mut self, key: Key, layer: usize, end: usize, now: Instant) {
         let Some(send) = self.sends.get_mut(&key) else { return };
-        if layer >= send.progress.layers() {
-            let reason = format!("layer {layer} was released, but the layout has only {}", send.progress.layers());
+        if layer >= send.released.layers() {
+            let reason = format!("layer {layer} was released, but the layout has only {}", send.released.layers());
             return self.abort(key, Error::Invalid(reason.clone()), reason, now);
         }
-        if send.progress.release(layer..layer + 1, end) {
-            send.timing.released(now);
-            send.shares.under_way.clone().into_iter().for_each(|share| self.release(share, layer, end, now));
-            if !self.is_worth_merging(key, now) {
-                self.advance(key, now);
-            }
+        let news = send.release(layer..layer + 1, end, now);
+        send.shares.under_way.clone().into_iter().for_each(|share| self.release(share, layer, end, now));
+        if news && !self.is_worth_merging(key, now) {
+            self.advance(key, now);
         }
     }
 
@@ -174,9 +216,7 @@ impl<S, R> Machine<S, R> {
 
     fn release_the_rest(&mut self, key: Key, now: Instant) {
         let Some(send) = self.sends.get_mut(&key).filter(|send| send.is_committed()) else { return };
-        if send.progress.release(0..send.progress.layers(), usize::MAX) {
-            send.timing.released(now);
-        }
+        send.release(0..send.released.layers(), usize::MAX, now);
         let shares: Vec<_> = send.shares.under_way.iter().map(|&share| (share, send.note.clone())).collect();
         shares.into_iter().for_each(|(share, note)| self.commit(share, note.unwrap_or_default(), now));
         self.advance(key, now);
@@ -189,23 +229,49 @@ impl<S, R> Machine<S, R> {
         expected: Expected,
         now: Instant,
     ) -> Result<(), transport::Error> {
-        let Some(link) = self.links.get_mut(&peer) else { return Ok(()) };
-        let send = link.sends.get(&id).or(self.offers.get(&id)).copied();
-        let repeated = link.expected.contains_key(&id) || send.is_some_and(|key| self.sends[&key].serial.is_some());
-        if repeated || expected.tokens.start > expected.tokens.end || link.expected.len() >= MAX_HANDOFFS {
+        let Some(link) = self.links.get(&peer) else { return Ok(()) };
+        let met = link.sends.get(&id).is_some_and(|key| self.sends[key].met.is_some());
+        let repeated = met || link.expected.contains_key(&id);
+        if repeated || !expected.wants.fit(&link.terms.outgoing) || link.expected.len() >= MAX_HANDOFFS {
             return Err(broken(format!("it asked for hand-off {id} twice, for impossible tokens, or past the limit")));
         }
         self.declined.take((Some(peer), id), now);
-        if let Some(key) = send.filter(|key| self.sends[key].peer.is_none()) {
-            self.take_offer(key, peer, expected, now);
-        } else if let Some(key) = send {
+        self.answer(peer, id, expected, now);
+        Ok(())
+    }
+
+    /// Gives a receiver its send or its offer, tells it why there is none, or else keeps its request.
+    fn answer(&mut self, peer: PeerId, id: HandoffId, expected: Expected, now: Instant) {
+        let Some(link) = self.links.get_mut(&peer) else { return };
+        // The peer that took an offer may be asking early for the next one of that id.
+        let went_elsewhere =
+            self.taken.read((None, id), now).filter(|_| self.taken.read((Some(peer), id), now).is_none());
+        if let Some(&key) = link.sends.get(&id) {
             self.meet(key, expected, now);
-        } else if let Some(reason) = self.aborted.take((Some(peer), id), now).or(self.aborted.read((None, id), now)) {
+        } else if let Some(&key) = self.offers.get(&id) {
+            self.take_offer(key, peer, expected, now);
+        } else if let Some(reason) =
+            self.aborted.take((Some(peer), id), now).or(self.aborted.read((None, id), now)).or(went_elsewhere)
+        {
             self.tell(peer, Message::Abort { serial: expected.serial, reason });
         } else {
             link.expected.insert(id, expected);
         }
-        Ok(())
+    }
+
+    /// Starts an offer's lease again, also while it is being taken.
+    pub(super) fn on_renew(&mut self, peer: PeerId, id: HandoffId, now: Instant) {
+        let asked = self.links.get(&peer).and_then(|link| link.sends.get(&id));
+        let Some(&key) = asked.or(self.offers.get(&id)) else { return };
+        let whole = if let Holder::ShareOf(whole) = self.sends[&key].holder { whole } else { key };
+        let Some(offer) = self.sends.get(&whole) else { return };
+        let Some(deadline) = offer.lease.and_then(|lease| now.checked_add(lease)) else { return };
+        for key in offer.shares.under_way.clone().into_iter().chain([whole]) {
+            let Some(send) = self.sends.get_mut(&key) else { continue };
+            self.deadlines.remove(&(send.deadline, key));
+            self.deadlines.insert((deadline, key));
+            send.deadline = deadline;
+        }
     }
 
     pub(super) fn on_decline(
@@ -218,7 +284,7 @@ impl<S, R> Machine<S, R> {
     ) {
         let Some(link) = self.links.get_mut(&peer) else { return };
         let send = link.sends.get(&id).or(self.offers.get(&id)).copied();
-        if let Some(key) = send.filter(|key| self.sends[key].serial == serial) {
+        if let Some(key) = send.filter(|key| self.sends[key].serial() == serial) {
             if self.sends[&key].peer.is_none() {
                 // The other ranks must not wait for an offer that is gone.
                 self.aborted.put((None, id), reason.clone(), now);
@@ -240,35 +306,55 @@ impl<S, R> Machine<S, R> {
     pub(super) fn meet(&mut self, key: Key, expected: Expected, now: Instant) {
         let Some(send) = self.sends.get_mut(&key) else { return };
         let Some(link) = send.peer.and_then(|peer| self.links.get(&peer)) else { return };
-        send.serial = Some(expected.serial);
+        let progress = Progress::new(link.terms.outgoing.clone(), expected.wants, &send.released);
+        send.met = Some(Met { serial: expected.serial, progress });
         send.urgency = expected.deadline.map_or(send.deadline, |theirs| theirs.min(send.deadline));
-        send.progress.narrow(link.terms.layers_of(&link.terms.ours), expected.tokens);
         self.advance(key, now);
     }
 
     /// Commits the send if nothing is left to wait for, and otherwise gives it its place in the lane's queue.
     pub(super) fn advance(&mut self, key: Key, now: Instant) {
-        let Some(send @ &Send { peer: Some(peer), serial: Some(serial), .. }) = self.sends.get(&key) else { return };
+        let Some(send @ &Send { peer: Some(peer), met: Some(_), .. }) = self.sends.get(&key) else { return };
         let Some(link) = self.links.get_mut(&peer) else { return };
-        if send.progress.ready() > 0 {
+        if send.ready_bytes() > 0 {
             link.queue.insert((send.urgency, key));
             self.pump(peer, now);
         } else if send.timing.in_flight == 0 && send.is_committed() {
-            link.rails.handoff_ended();
-            let (lane, tokens) = (link.terms.lane.clone(), send.progress.wanted());
-            let (bytes, end) = (link.terms.layers.len() * tokens.len() * link.terms.cell_bytes(), tokens.end as u32);
-            let Some(send) = self.forget_send(key) else { return };
-            let report = send.timing.report(lane, tokens, bytes);
-            let note = send.note.unwrap_or_default();
-            self.tell(peer, Message::Commit { serial, end, account: Account::of(&report), note });
-            self.settle_send(key, send.holder, Ok(report), now);
+            self.finish_send(key, peer, now);
         }
+    }
+
+    /// All has landed. That is a success, unless the receiver needs more than this side had.
+    fn finish_send(&mut self, key: Key, peer: PeerId, now: Instant) {
+        let (Some(send), Some(link)) = (self.sends.get(&key), self.links.get_mut(&peer)) else { return };
+        let Some(Met { serial, progress }) = &send.met else { return };
+        let serial = *serial;
+        let terms = &link.terms;
+        let held = send.released.held().to_vec();
+        if let Some(reason) = progress.wants.shortfall(&terms.outgoing, &held, &terms.ours, Role::Sender) {
+            return self.abort(key, Error::Lacking { id: send.id, cause: reason.clone() }, tidy(&reason), now);
+        }
+        link.rails.handoff_ended();
+        let groups = progress.wants.moving_by_group(&terms.outgoing, &held, Role::Sender);
+        let bytes = progress.sent_bytes();
+        let lane = terms.lane.clone();
+        let minor = terms.minor;
+        let Some(send) = self.forget_send(key) else { return };
+        let report = send.timing.report(lane, groups, bytes);
+        let account = Account::of(&report);
+        let note = send.note.unwrap_or_default();
+        let message = match minor {
+            0 => Message::Commit { serial, end: report.tokens.end as u32, account, note },
+            _ => Message::CommitGroups { serial, held, account, note },
+        };
+        self.tell(peer, message);
+        self.settle_send(key, send.holder, Ok(report), now);
     }
 
     /// Ends a send, and sees to it that the receiver hears, now or when it asks.
     pub(super) fn abort(&mut self, key: Key, error: Error, reason: String, now: Instant) {
         match self.sends.get(&key) {
-            Some(&Send { peer: Some(peer), serial: Some(serial), .. }) => {
+            Some(&Send { peer: Some(peer), met: Some(Met { serial, .. }), .. }) => {
                 self.tell(peer, Message::Abort { serial, reason: reason.clone() });
             }
             Some(send) if send.peer.is_some() || self.offers.get(&send.id) == Some(&key) => {
@@ -301,4 +387,8 @@ impl<S, R> Machine<S, R> {
         }
         Some(send)
     }
+}
+
+fn longest(held: &[Range<usize>]) -> usize {
+    held.iter().map(|tokens| tokens.end).max().unwrap_or(0)
 }

@@ -1,6 +1,6 @@
 //! When a rail codes its slices: only while its link is slower than the codec, and is measured to gain from it.
 
-use crate::transport::{Capacity, Codec};
+use crate::{Coding, transport::Capacity};
 
 /// The busy seconds over which a rate is measured before each decision.
 const SPELL: f64 = 0.02;
@@ -13,7 +13,7 @@ const LEAST_GAIN: f64 = 1.05;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Switch {
-    codec: Option<Codec>,
+    coding: Option<Coding>,
     /// Bytes a second at and above which the link is not coded. With none, it always is.
     limit: Option<f64>,
     on: bool,
@@ -26,19 +26,26 @@ pub(crate) struct Switch {
 }
 
 impl Switch {
-    pub(crate) fn always(codec: Codec) -> Self {
-        Self { codec: Some(codec), on: true, ..Self::default() }
+    pub(crate) fn always(coding: Coding) -> Self {
+        Self { coding: Some(coding), on: true, ..Self::default() }
     }
 
     /// `rate` is what one thread codes in a second.
-    pub(crate) fn measured(codec: Codec, rate: f64, capacity: Capacity) -> Self {
+    pub(crate) fn measured(rate: f64, capacity: Capacity) -> Self {
         let limit = CODEC_SHARE * rate * capacity.streams as f64;
         let (on, plain) = (capacity.nominal_rate < limit, capacity.nominal_rate);
-        Self { codec: Some(codec), limit: Some(limit), on, plain, rest: if on { REST } else { 0 }, ..Self::default() }
+        Self {
+            coding: Some(Coding::Lossless),
+            limit: Some(limit),
+            on,
+            plain,
+            rest: if on { REST } else { 0 },
+            ..Self::default()
+        }
     }
 
-    pub(super) fn codec(&self) -> Option<Codec> {
-        self.codec.filter(|_| self.on)
+    pub(super) fn coding(&self) -> Option<Coding> {
+        self.coding.filter(|_| self.on)
     }
 
     /// A slice of `bytes` before coding took the link `seconds`.
@@ -70,12 +77,11 @@ impl Switch {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::transport::Float;
 
     /// The share of five busy seconds spent coding, on a link with these rates in GB/s.
     fn coded_share(switch: &mut Switch, plain: f64, coded: f64) -> f64 {
         let step = |_: &u32| {
-            let on = switch.codec().is_some();
+            let on = switch.coding().is_some();
             switch.delivered(on, (if on { coded } else { plain } * 1e6) as usize, 1e-3);
             on
         };
@@ -84,7 +90,7 @@ mod tests {
 
     #[test]
     fn coding_follows_the_link_and_stops_where_it_does_not_pay() {
-        let switch = &mut Switch::measured(Codec::Lossless(Float::Bf16), 2e9, Capacity::new(2, 1 << 20, 3e9));
+        let switch = &mut Switch::measured(2e9, Capacity::new(2, 1 << 20, 3e9));
         assert_eq!(coded_share(switch, 3.0, 1.5), 0.0);
         assert!(coded_share(switch, 0.1, 0.14) > 0.99);
         assert!(coded_share(switch, 0.6, 0.85) > 0.95);

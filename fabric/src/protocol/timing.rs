@@ -6,8 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Patch;
-use crate::{Report, SliceTime, report::MAX_SLICE_TIMES};
+use crate::{
+    Report, SliceTime,
+    report::{MAX_SLICE_TIMES, span_of},
+};
 
 #[derive(Clone)]
 pub(super) struct Timing {
@@ -58,14 +60,8 @@ impl Timing {
         self.in_flight += 1;
     }
 
-    pub(super) fn landed(
-        &mut self,
-        Patch { layers, tokens }: Patch,
-        rail: &Arc<str>,
-        len: usize,
-        sent: Instant,
-        now: Instant,
-    ) {
+    pub(super) fn landed(&mut self, slice: SliceTime, rail: &Arc<str>, len: usize) {
+        let now = slice.landed;
         match self.rails.iter_mut().find(|(name, _)| name == rail) {
             Some((_, bytes)) => *bytes += len,
             None => self.rails.push((rail.clone(), len)),
@@ -76,14 +72,26 @@ impl Timing {
             self.wire += now - self.busy_since;
         }
         if self.slices.len() < MAX_SLICE_TIMES {
-            self.slices.push(SliceTime { layers, tokens, sent, landed: now });
+            self.slices.push(slice);
         }
     }
 
-    pub(super) fn report(self, lane: Arc<str>, tokens: Range<usize>, bytes: usize) -> Report {
+    pub(super) fn report(self, lane: Arc<str>, groups: Vec<Option<Range<usize>>>, bytes: usize) -> Report {
         let queued = self.first_sent.zip(self.first_release).map_or(Duration::ZERO, |(sent, released)| sent - released);
         let exposed = self.last_landed - self.last_release;
         let Self { wire, slices, rails, rerouted, wire_bytes, .. } = self;
-        Report { lane, tokens, bytes, wire_bytes, queued, wire, exposed, rails, rerouted, slices }
+        Report {
+            lane,
+            tokens: span_of(&groups),
+            groups,
+            bytes,
+            wire_bytes,
+            queued,
+            wire,
+            exposed,
+            rails,
+            rerouted,
+            slices,
+        }
     }
 }

@@ -42,7 +42,7 @@ pub(super) fn run(mut args: Args, output: Output) -> Result<()> {
     if let Some(senders) = args.senders {
         return fan_in::run(plan, senders, output);
     }
-    match (args.remote.listen, args.remote.connect) {
+    match (args.remote.listen, args.remote.connect.clone()) {
         (Some(address), _) => {
             let announce = |address| {
                 output::progress(&format!("Listening on {address}"));
@@ -53,14 +53,15 @@ pub(super) fn run(mut args: Args, output: Output) -> Result<()> {
             output.result(&document, &format!("{}\n", verdict(verified)))?;
             check(verified)
         }
-        (_, Some(address)) => send(&args, plan.options(args.remote.key()?)?, address, output),
+        (_, Some(addresses)) => send(&args, plan.options(args.remote.key()?)?, addresses.0, output),
         _ => {
             let secret = child::new_secret()?;
             let (options, mut children) = (plan.options(Some(Key::new(&secret)?))?, Children::new());
             let receiver = children.spawn("bench-receiver", "receiver")?;
             children.order(receiver, &(plan, secret))?;
             let address = children.next(Instant::now() + CHILD_START)?;
-            send(&args, options, address.ok_or(Failure::runtime("the receiver did not start"))?, output)
+            let address = address.ok_or(Failure::runtime("the receiver did not start"))?;
+            send(&args, options, vec![address], output)
         }
     }
 }
@@ -78,12 +79,12 @@ fn receive(plan: &Plan, options: Options, announce: impl FnOnce(SocketAddr) -> R
     Ok(receiver::run(plan, &block_on(fabric.accept())?, memory)?.verified)
 }
 
-fn send(args: &Args, options: Options, address: SocketAddr, output: Output) -> Result<()> {
+fn send(args: &Args, options: Options, addresses: Vec<SocketAddr>, output: Output) -> Result<()> {
     let plan = &args.plan;
-    let link = args.link.weather(&plan.lane)?.map(|weather| BadLink::to(address, weather, 0)).transpose()?;
-    let address = link.as_ref().map_or(address, |link| link.address);
+    let link = args.link.weather(&plan.lane)?.map(|weather| BadLink::to(addresses[0], weather, 0)).transpose()?;
+    let addresses = link.as_ref().map_or(addresses, |link| vec![link.address]);
     let memory = Memory::claim(plan, &memory::pool(plan, Side::Sender)?, Side::Sender)?;
-    let peer = block_on(Fabric::new(memory.pool.clone(), options)?.connect(address))?;
+    let peer = block_on(Fabric::new(memory.pool.clone(), options)?.connect_any(addresses))?;
     output::progress(&format!("Lane   {}", peer.describe()));
     let measured = sender::run(plan, &peer, memory, args.remote.connect.is_none())?;
 

@@ -37,11 +37,11 @@ pub(crate) fn probe(
     place: DeviceFlags,
     lane: LaneFlags,
     key: Option<Key>,
-    address: SocketAddr,
+    addresses: Vec<SocketAddr>,
 ) -> Result<Result<(String, f64)>> {
     let plan = Plan::brief(place, lane);
     let fabric = Fabric::new(memory::pool(&plan, Side::Sender)?, plan.options(key)?)?;
-    let peer = match block_on(fabric.connect(address)) {
+    let peer = match block_on(fabric.connect_any(addresses)) {
         Err(kvfabric::Error::NoLane(why)) => return Ok(Err(Failure::runtime(why))),
         other => other?,
     };

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use quinn::{EndpointConfig, TokioRuntime};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
@@ -75,6 +76,23 @@ impl Endpoint {
             Session { connection, role: Role::Dialer, local_ip }.admit(&key).await
         };
         tokio::time::timeout(self.peer_timeout, handshake).await.map_err(|_| no_answer())?
+    }
+
+    /// Dials all of one listener's addresses at once, and keeps the first session. If all fail, the error is that of one
+    /// that answered, if any did.
+    pub async fn connect_any(&self, addresses: &[SocketAddr]) -> Result<Session, Error> {
+        let mut attempts: FuturesUnordered<_> = addresses.iter().map(|&address| self.connect(address)).collect();
+        let mut failure = Error::Invalid("there is no address to dial".into());
+        while let Some(attempt) = attempts.next().await {
+            match attempt {
+                Ok(session) => return Ok(session),
+                // An address that this host cannot use says less than one that is silent.
+                Err(error) if matches!(failure, Error::Invalid(_)) => failure = error,
+                Err(Error::Invalid(_) | Error::NoAnswer(..)) => {}
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
     }
 
     /// Waits until a dialer has proved the key, or has been turned away. It gives none if the endpoint does not listen.

@@ -1,5 +1,6 @@
 //! Two machines joined in memory, with time stepped by hand.
 
+mod offers;
 mod orderings;
 mod rails;
 mod ranks;
@@ -9,12 +10,16 @@ mod strictness;
 use std::{
     collections::{HashMap, VecDeque},
     ops::Range,
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
-use super::{Action, Key, Label, Machine, Message, PeerId, RailId, RailSpec, ReceiveSpec, SendSpec, Terms};
+use super::{
+    Action, Ask, Key, Label, Machine, Message, PeerId, RailId, RailSpec, ReceiveSpec, Released, SendSpec, Shape, Terms,
+};
 use crate::{
-    DType, Error, HandoffId, Layout, Report,
+    DType, Error, HandoffId, Layout, Pool, Report,
+    pool::Borrowed,
     transport::{Capacity, Slice},
 };
 
@@ -22,6 +27,17 @@ const PEER: PeerId = PeerId(0);
 const LAYERS: usize = 4;
 /// K and V of one token in one layer.
 const CELL: usize = 4096;
+
+static SHAPE: LazyLock<Shape> = LazyLock::new(|| shape(Layout::new(LAYERS, 2, 1024, DType::Fp8).with_block_tokens(4)));
+
+fn shape(layout: Layout) -> Shape {
+    let memory = Borrowed::from_buffers(vec![vec![0; layout.layers * layout.layer_bytes(1)]]);
+    Shape::of(&Pool::wrap(layout, 1, memory).unwrap().into())
+}
+
+fn released(shape: &Shape, tokens: usize, cached: usize) -> Released {
+    Released::new(shape.outline.clone(), Vec::from_iter(Some(0..tokens)), cached)
+}
 
 /// Each hand-off's value is its id.
 struct Pair {
@@ -39,8 +55,12 @@ struct Pair {
 
 impl Pair {
     fn new(capacity: Capacity) -> Self {
-        let (layout, now) = (Layout::new(LAYERS, 2, 1024, DType::Fp8).with_block_tokens(4), Instant::now());
-        let terms = Terms::new(([127, 0, 0, 1], 1).into(), layout, layout).unwrap();
+        Self::speaking(1, capacity)
+    }
+
+    fn speaking(minor: u32, capacity: Capacity) -> Self {
+        let now = Instant::now();
+        let terms = Terms::new(([127, 0, 0, 1], 1).into(), minor, &SHAPE, &SHAPE).unwrap();
         let [sender, receiver] = [(); 2].map(|()| {
             let mut machine = Machine::new();
             machine.add_peer(PEER, terms.clone());
@@ -64,12 +84,17 @@ impl Pair {
 
     fn send(&mut self, id: u128, tokens: usize, seconds: u64) -> Result<Key, Error> {
         let deadline = self.after(seconds);
-        let spec = SendSpec { peer: Some(PEER), id: HandoffId(id), layers: LAYERS, tokens, cached: 0, deadline };
+        let spec = SendSpec { peer: Some(PEER), id: HandoffId(id), released: released(&SHAPE, tokens, 0), deadline };
         self.sender.send(spec, id, self.now)
     }
 
     fn receive(&mut self, id: u128, tokens: Range<usize>, seconds: u64) -> Result<Key, Error> {
-        let spec = ReceiveSpec { id: HandoffId(id), tokens, deadline: self.after(seconds), replicas: 0 };
+        let spec = ReceiveSpec {
+            id: HandoffId(id),
+            asks: vec![Ask::up_to(tokens)],
+            deadline: self.after(seconds),
+            replicas: 0,
+        };
         self.receiver.gather(spec, &[PEER], id, self.now)
     }
 

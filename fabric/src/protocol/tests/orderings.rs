@@ -67,7 +67,7 @@ impl World {
             let offer = random.bool();
             Users { offer, sender_tokens, asked, ..Users::default() }
         });
-        let (mut pair, users) = (Pair::new(capacity), users.collect());
+        let (mut pair, users) = (Pair::speaking(seed as u32 % 2, capacity), users.collect());
         pair.add_rail(STANDBY, capacity, true);
         pair.add_rail(STANDBY + 1, capacity, false);
         Self {
@@ -92,9 +92,7 @@ impl World {
             let spec = SendSpec {
                 peer,
                 id: HandoffId(id),
-                layers: LAYERS,
-                tokens,
-                cached,
+                released: released(&SHAPE, tokens, cached),
                 deadline: pair.after(random.u64(1..9)),
             };
             user.send = pair.sender.send(spec, id, pair.now).ok();
@@ -164,7 +162,7 @@ impl World {
                 if let Some(&to) = pair.receiver.sink(PEER, &label, slice.len).unwrap() {
                     assert!(!pair.received.contains_key(&to), "a late write");
                     for (layer, token) in
-                        label.patch.layers.clone().flat_map(|l| label.patch.tokens.clone().map(move |t| (l, t)))
+                        label.patch.tracks.clone().flat_map(|l| label.patch.steps.clone().map(move |t| (l, t)))
                     {
                         let held = !pair.sent.contains_key(&from) && token < self.users[from as usize].written[layer];
                         let earlier = self.users[to as usize].cells.insert((layer, token), held && from == to);

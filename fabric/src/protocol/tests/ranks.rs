@@ -13,6 +13,7 @@ const TOKENS: usize = 9;
 struct Rank {
     machine: Machine<(), ()>,
     layout: Layout,
+    shape: Shape,
     replicas: usize,
     peers: Vec<PeerId>,
     key: Option<Key>,
@@ -36,7 +37,7 @@ fn worker(random: &mut Rng) -> Vec<Rank> {
         let layout = Layout::new(layers.len(), HEADS.div_ceil(tensor), 64, DType::F16).with_first_layer(layers.start);
         let (layout, replicas) = (layout.with_first_head(rank * HEADS / tensor), tensor.div_ceil(HEADS));
         let (peers, key, written, cells, succeeded) = Default::default();
-        Rank { machine: Machine::new(), layout, replicas, peers, key, written, cells, succeeded }
+        Rank { machine: Machine::new(), layout, shape: shape(layout), replicas, peers, key, written, cells, succeeded }
     };
     (0..stages).flat_map(|stage| (0..tensor).map(move |rank| (stage, rank))).map(rank).collect()
 }
@@ -54,11 +55,14 @@ impl World {
     fn new(random: &mut Rng) -> Self {
         let (mut ranks, now, mut wires) = (worker(random), Instant::now(), Vec::new());
         let senders = ranks.len();
+        let minor = random.u32(..2);
         ranks.extend(worker(random));
         for (a, b) in
             (0..senders).flat_map(|a| (senders..ranks.len()).flat_map(move |b| [(a, b), (b, a)])).collect::<Vec<_>>()
         {
-            let Ok(terms) = Terms::new(([127, 0, 0, 1], 1).into(), ranks[a].layout, ranks[b].layout) else { continue };
+            let Ok(terms) = Terms::new(([127, 0, 0, 1], 1).into(), minor, &ranks[a].shape, &ranks[b].shape) else {
+                continue;
+            };
             ranks[a].machine.add_peer(PeerId(b as u64), terms);
             ranks[a].machine.add_rail(PeerId(b as u64), spec(0, gigabyte_lane(), false), now).unwrap();
             ranks[a].peers.push(PeerId(b as u64));
@@ -69,17 +73,17 @@ impl World {
 
     fn act(&mut self, index: usize) {
         let (now, deadline, rank) = (self.now, self.now + Duration::from_secs(9), &mut self.ranks[index]);
-        let spec = SendSpec { peer: None, id: ID, layers: rank.layout.layers, tokens: 0, cached: 0, deadline };
+        let spec = SendSpec { peer: None, id: ID, released: released(&rank.shape, 0, 0), deadline };
         let started = match rank.key {
             None if index >= self.senders => {
-                let spec = ReceiveSpec { id: ID, tokens: 2..TOKENS, deadline, replicas: rank.replicas };
+                let spec = ReceiveSpec { id: ID, asks: vec![Ask::up_to(2..TOKENS)], deadline, replicas: rank.replicas };
                 rank.machine.gather(spec, &rank.peers, (), now)
             }
             None if self.pull => rank.machine.send(spec, (), now),
             None => rank.machine.scatter(spec, &rank.peers, (), now),
             Some(key) if index < self.senders && rank.written < TOKENS => {
                 rank.written += 3;
-                rank.machine.extend(key, rank.written, |()| Ok(())).unwrap();
+                rank.machine.extend(key, std::slice::from_ref(&(0..rank.written)), |()| Ok(())).unwrap();
                 rank.machine.release(key, rank.written % rank.layout.layers, usize::MAX, now);
                 if rank.written == TOKENS {
                     rank.machine.commit(key, vec![1], now);
@@ -101,9 +105,9 @@ impl World {
             Some(Item::Slice(slice)) => {
                 let label = Label::from_tag(&slice.tag);
                 if rank.machine.sink(peer, &label, slice.len).unwrap().is_some() {
-                    assert!(rank.succeeded.is_none() && label.patch.tokens.end <= written);
+                    assert!(rank.succeeded.is_none() && label.patch.steps.end <= written);
                     for (layer, token) in
-                        label.patch.layers.clone().flat_map(|l| label.patch.tokens.clone().map(move |t| (l, t)))
+                        label.patch.tracks.clone().flat_map(|l| label.patch.steps.clone().map(move |t| (l, t)))
                     {
                         for head in rank.layout.shared_heads(&theirs).unwrap() {
                             assert!(rank.cells.insert([theirs.first_layer + layer, head, token]), "a cell moved twice");

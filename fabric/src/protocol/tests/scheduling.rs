@@ -61,7 +61,7 @@ fn small_layers_released_in_quick_succession_go_as_one_slice() {
     let key = pair.send(1, 2, 10).unwrap();
     (0..LAYERS).for_each(|layer| pair.sender.release(key, layer, 2, pair.now));
     let slices = pair.carry_all(1e9);
-    assert_eq!(slices.iter().map(|label| label.patch.layers.clone()).collect::<Vec<_>>(), vec![0..LAYERS; 1]);
+    assert_eq!(slices.iter().map(|label| label.patch.tracks.clone()).collect::<Vec<_>>(), vec![0..LAYERS; 1]);
 }
 
 #[test]
@@ -73,7 +73,13 @@ fn a_layer_leaves_while_the_next_is_computed_and_the_report_says_what_was_left()
     pair.receive(1, 0..250, 10).unwrap();
     for layer in 0..LAYERS {
         pair.sender.release(key, layer, 250, pair.now);
-        assert_eq!(pair.carry_all(1.024e9).iter().map(|label| label.patch.cells()).sum::<usize>(), 250);
+        assert_eq!(
+            pair.carry_all(1.024e9)
+                .iter()
+                .map(|label| label.patch.tracks.len() * label.patch.steps.len())
+                .sum::<usize>(),
+            250
+        );
         pair.now += compute;
     }
     pair.sender.commit(key, Vec::new(), pair.now);

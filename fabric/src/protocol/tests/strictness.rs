@@ -9,7 +9,7 @@ use super::{
 fn a_commit_before_every_cell_has_landed_ends_the_session() {
     let mut pair = Pair::new(gigabyte_lane());
     let serial = pair.receive(1, 0..8, 10).unwrap();
-    pair.receiver.landed(PEER, &Label { serial, number: 0, patch: Patch { layers: 0..LAYERS - 1, tokens: 0..8 } });
+    pair.receiver.landed(PEER, &Label { serial, number: 0, patch: Patch { tracks: 0..LAYERS - 1, steps: 0..8 } });
     let commit = Message::Commit { serial, end: 8, account: Default::default(), note: Vec::new() };
     assert!(pair.receiver.on_message(PEER, commit, pair.now).is_err());
     pair.collect();
@@ -21,7 +21,7 @@ fn a_slice_outside_what_was_asked_for_gets_no_place() {
     let mut pair = Pair::new(gigabyte_lane());
     let serial = pair.receive(1, 4..8, 10).unwrap();
     let sink = |peer, layers, tokens, len| {
-        pair.receiver.sink(peer, &Label { serial, number: 0, patch: Patch { layers, tokens } }, len)
+        pair.receiver.sink(peer, &Label { serial, number: 0, patch: Patch { tracks: layers, steps: tokens } }, len)
     };
     assert_eq!(sink(PEER, 0..1, 4..8, 4 * CELL), Ok(Some(&1)));
     assert_eq!(sink(PeerId(9), 0..1, 4..8, 4 * CELL), Ok(None));

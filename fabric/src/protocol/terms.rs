@@ -1,0 +1,129 @@
+//! What two sides settled when they met: which tracks move each way, and in which version of the protocol.
+
+use std::{net::SocketAddr, ops::Range, sync::Arc};
+
+use super::Patch;
+use crate::{
+    Cache, Error, Layout,
+    pool::{Outline, Role, Track, pair},
+    transport::Slice,
+};
+
+/// A head's weight in an offer. It is large, so that its parts add up when they are rounded up.
+const HEAD_WEIGHT: u128 = 1 << 64;
+
+/// One side's cache.
+pub(crate) struct Shape {
+    pub(crate) outline: Arc<Outline>,
+    /// For a pool.
+    pub(crate) layout: Option<Layout>,
+}
+
+impl Shape {
+    pub(crate) fn of(cache: &Cache) -> Self {
+        Self { outline: cache.outline().clone(), layout: cache.pool().map(|pool| *pool.layout()) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Terms {
+    pub(crate) address: SocketAddr,
+    pub(crate) lane: Arc<str>,
+    /// The protocol's minor version.
+    pub(crate) minor: u32,
+    pub(crate) ours: Arc<Outline>,
+    /// The peer's layout, if both sides are pools.
+    pub(crate) between_pools: Option<Layout>,
+    pub(crate) outgoing: Arc<Plan>,
+    pub(crate) incoming: Arc<Plan>,
+    /// The [weight](weight_of) of what the peer takes, with each head divided among the ranks that hold it.
+    pub(super) share: u128,
+}
+
+/// The tracks that move one way, in the order of the sender's layers.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub(crate) tracks: Vec<Track>,
+    /// The number of the first track in a slice's label. Between pools, a track's number is the sender's layer.
+    pub(crate) first: usize,
+    /// How many groups the sender has, and how many the receiver.
+    groups: [usize; 2],
+}
+
+impl Terms {
+    /// With no lane yet.
+    pub(crate) fn new(address: SocketAddr, minor: u32, ours: &Shape, theirs: &Shape) -> Result<Self, Error> {
+        let outgoing = Plan::new(ours, theirs, Role::Sender)?;
+        let incoming = Plan::new(ours, theirs, Role::Receiver)?;
+        let between_pools = ours.layout.and(theirs.layout);
+        let weight = |track: &Track| {
+            let planes = &track.end(Role::Receiver).planes;
+            let replicas = if between_pools.is_some() { 1 } else { theirs.outline.planes[planes.start].replicas };
+            ((planes.len() * track.heads.len()) as u128 * HEAD_WEIGHT).div_ceil((track.stripe.ranks * replicas) as u128)
+        };
+        Ok(Self {
+            address,
+            lane: Arc::default(),
+            minor,
+            ours: ours.outline.clone(),
+            between_pools,
+            share: outgoing.tracks.iter().map(weight).sum(),
+            outgoing: Arc::new(outgoing),
+            incoming: Arc::new(incoming),
+        })
+    }
+}
+
+/// What the receivers of an offer must take between them: every head of every plane.
+pub(super) fn weight_of(outline: &Outline) -> u128 {
+    let weight = |layer: usize| {
+        let heads: usize = outline.planes_of(layer).iter().map(|plane| plane.heads.len()).sum();
+        heads as u128 * HEAD_WEIGHT / outline.groups[outline.layers[layer].group].stripe.ranks as u128
+    };
+    (0..outline.layers.len()).map(weight).sum()
+}
+
+impl Plan {
+    /// `role` is that of `ours`.
+    fn new(ours: &Shape, theirs: &Shape, role: Role) -> Result<Self, Error> {
+        let [sender, receiver] = if role == Role::Sender { [ours, theirs] } else { [theirs, ours] };
+        let (Some(our_layout), Some(their_layout)) = (&ours.layout, &theirs.layout) else {
+            let groups = [sender, receiver].map(|shape| shape.outline.groups.len());
+            return Ok(Self { tracks: pair(&ours.outline, &theirs.outline, role)?, first: 0, groups });
+        };
+        let heads = our_layout.shared_heads(their_layout)?;
+        let layers = our_layout.shared_layers(their_layout)?;
+        let layouts = if role == Role::Sender { [our_layout, their_layout] } else { [their_layout, our_layout] };
+        let first = layers.start - layouts[0].first_layer;
+        let tracks = layers.map(|layer| Track::between_pools(layouts, layer, heads.clone())).collect();
+        Ok(Self { tracks, first, groups: [1, 1] })
+    }
+
+    pub(super) fn groups(&self, role: Role) -> usize {
+        self.groups[role as usize]
+    }
+
+    /// The tracks of one of the sender's layers.
+    pub(super) fn of_layer(&self, layer: usize) -> Range<usize> {
+        let before = |layer: usize| self.tracks.partition_point(|track| track.end(Role::Sender).layer < layer);
+        before(layer)..before(layer + 1)
+    }
+
+    /// The places of a patch's tracks in this plan, if it has them all.
+    pub(super) fn places(&self, patch: &Patch) -> Option<Range<usize>> {
+        let places = patch.tracks.start.checked_sub(self.first)?..patch.tracks.end.checked_sub(self.first)?;
+        (!places.is_empty() && places.end <= self.tracks.len()).then_some(places)
+    }
+
+    pub(crate) fn tracks_of(&self, patch: &Patch) -> &[Track] {
+        &self.tracks[self.places(patch).unwrap_or_default()]
+    }
+
+    /// The size of a patch, unless it is past a slice's limits.
+    pub(crate) fn bytes(&self, patch: &Patch) -> Option<usize> {
+        let tracks = self.tracks_of(patch).iter();
+        let runs = tracks.clone().map(|track| track.step_runs).sum::<usize>().saturating_mul(patch.steps.len());
+        let bytes = tracks.map(|track| track.bytes(&patch.steps)).fold(0, usize::saturating_add);
+        (runs <= Slice::MAX_SPANS && bytes <= Slice::MAX_BYTES).then_some(bytes)
+    }
+}
