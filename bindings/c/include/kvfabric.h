@@ -79,6 +79,65 @@ typedef struct kvf_sequence {
   size_t tokens;
 } kvf_sequence;
 
+// One tensor of a layer, such as its K, its scales or its recurrent state. Leave a field zero for its default.
+typedef struct kvf_plane {
+  // Peers match layers by name. kvf_release counts them from 0, in the order in which they were first named.
+  const char *layer;
+  // Peers match a layer's planes by name.
+  const char *name;
+  // A letter for each axis: B pages or S slots, N a page's rows, H the axis on which ranks share it, and last any
+  // number of D, for contiguous elements.
+  const char *axes;
+  // The name of the element format, such as "bf16" or "float8_e4m3fn". Any name will do.
+  const char *format;
+  // The size of an element. It is needed only for a format of your own.
+  size_t element_bytes;
+  // Its first element. It must stay valid until every fabric made from the configuration has been freed.
+  void *data;
+  // KVF_HOST, or a CUDA ordinal.
+  int32_t device;
+  // The size of each axis.
+  const int64_t *shape;
+  // In elements, or null for a contiguous tensor.
+  const int64_t *strides;
+  // The model's number for the first index of H that this rank holds.
+  size_t first_head;
+  // How many ranks of this worker hold these same heads. The default is 1.
+  size_t replicas;
+  // Moves pages only whole, because a token's bytes do not lie in its row alone.
+  bool opaque;
+} kvf_plane;
+
+// Where a request lies in one group. Leave a field zero for its default.
+typedef struct kvf_table {
+  // The pages from position 0, or the one slot. They are copied.
+  const uint32_t *pages;
+  // The length of the table.
+  size_t page_count;
+  // The length of the sequence. A sender may give 0 until it extends the hand-off.
+  size_t tokens;
+  // The positions before it do not move: a receiver has them or needs none, and a sender lacks them.
+  size_t start;
+  // How many positions from `start` on a receiver can do without, as before a sliding window.
+  size_t spare_at_start;
+  // How many of the last positions a receiver can do without.
+  size_t spare_at_end;
+} kvf_table;
+
+// One rail of a hand-off or of a peer. Each text ends in a zero, and is cut if it is too long.
+typedef struct kvf_rail {
+  // Its lane, followed by a number if that has several rails, such as "rdma/1".
+  char name[64];
+  // For a peer's rail, how it works or why it is down.
+  char description[256];
+  // The bytes that it has carried: for a peer's rail in both directions, since the session began.
+  uint64_t bytes;
+  // For a peer's rail, whether it works now.
+  bool up;
+  // For a peer's rail, whether it is used only while no other is up.
+  bool standby;
+} kvf_rail;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -86,7 +145,8 @@ extern "C" {
 // An empty configuration.
 struct kvf_config *kvf_config_new(void);
 
-// Sets a value, as text. "model", "axes" and "dtype" are needed. docs/integration.md lists them all.
+// Sets a value, as text. "model" is needed, and for plain tensors "axes" and "dtype". docs/integration.md lists them
+// all, and those that come from the environment if they are not set.
 enum kvf_status kvf_config_set(struct kvf_config *config, const char *name, const char *value);
 
 // Adds the next layer's tensor. `strides` counts elements, and is null for a contiguous tensor.
@@ -114,7 +174,7 @@ void kvf_memory_free(struct kvf_memory *memory);
 // Starts the fabric's threads, and listens if the configuration says so.
 enum kvf_status kvf_fabric_new(const struct kvf_config *config, struct kvf_fabric **out);
 
-// The "host:port" that it listens on, for as long as it lives, or null if it only dials.
+// The "host:port" at which peers reach it, for as long as it lives, or null if it only dials.
 const char *kvf_fabric_address(const struct kvf_fabric *fabric);
 
 // Cancels what is under way and leaves the peers. Once it returns, nothing touches the tensors.
@@ -138,6 +198,9 @@ enum kvf_status kvf_reject(const struct kvf_peers *peers, struct kvf_id id, cons
 // Tells the peers that this side will not receive `id`, so that their send or offer ends now.
 enum kvf_status kvf_decline(const struct kvf_peers *peers, struct kvf_id id, const char *reason);
 
+// Tells the peers that this side still means to take their offer `id`, whose time-out then starts again.
+enum kvf_status kvf_renew(const struct kvf_peers *peers, struct kvf_id id);
+
 // The sessions go on.
 void kvf_peers_free(struct kvf_peers *peers);
 
@@ -158,9 +221,42 @@ enum kvf_status kvf_receive(const struct kvf_fabric *fabric,
                             double timeout_s,
                             struct kvf_operation **out);
 
+// Starts the next group: layers that share a page table, or a slot. Use it in place of kvf_config_add_tensor.
+//
+// `block_tokens` is the tokens of a page. Give 0 for slots, or to take the size of N in the group's first plane.
+enum kvf_status kvf_config_add_group(struct kvf_config *config, const char *name, size_t block_tokens);
+
+// Says that in the last group, `ranks` ranks take turns to hold `tokens` positions each, and that this is `rank`.
+enum kvf_status kvf_config_set_stripe(struct kvf_config *config, size_t tokens, size_t ranks, size_t rank);
+
+// Adds a plane to the last group. All but its memory is copied.
+enum kvf_status kvf_config_add_plane(struct kvf_config *config, const struct kvf_plane *plane);
+
+// Like kvf_send, with a table for each of the `count` groups.
+enum kvf_status kvf_send_state(const struct kvf_fabric *fabric,
+                               const struct kvf_peers *to,
+                               struct kvf_id id,
+                               const struct kvf_table *tables,
+                               size_t count,
+                               double timeout_s,
+                               struct kvf_operation **out);
+
+// Like kvf_extend, with a table for each of the `count` groups.
+enum kvf_status kvf_extend_state(const struct kvf_operation *send, const struct kvf_table *tables, size_t count);
+
+// Like kvf_receive, with a table for each of the `count` groups. It fails unless the sender has all that they need.
+enum kvf_status kvf_receive_state(const struct kvf_fabric *fabric,
+                                  const struct kvf_peers *from,
+                                  struct kvf_id id,
+                                  const struct kvf_table *tables,
+                                  size_t count,
+                                  double timeout_s,
+                                  struct kvf_operation **out);
+
 // Lets the positions before `end` of `layer` go: they are written, and will not be again. It returns at once.
 //
-// On a GPU they go once the `cudaStream_t` `stream` has done what it has queued. On the host it is ignored.
+// On a GPU they go once the `cudaStream_t` `stream` has done what it has queued. On the host it is ignored. A slot
+// waits for KVF_ALL_TOKENS, and so does a row or an opaque page that goes on past `end`.
 enum kvf_status kvf_release(const struct kvf_operation *send, size_t layer, size_t end, void *stream);
 
 // Lengthens a send to `sequence`, whose table must start with the one that it has.
@@ -181,12 +277,24 @@ void kvf_operation_free(struct kvf_operation *operation);
 // The peers of a meeting that has ended.
 enum kvf_status kvf_peers_of(const struct kvf_operation *meeting, struct kvf_peers **out);
 
-// A figure of a hand-off that has ended: "start" and "end" (the positions that moved), "bytes", "wire_bytes", or
-// "queued", "wire" and "exposed" in seconds.
+// A figure of a hand-off that has ended: "start" and "end" (the positions that moved), "bytes", "wire_bytes",
+// "rerouted", or "queued", "wire" and "exposed" in seconds.
 enum kvf_status kvf_report(const struct kvf_operation *handoff, const char *name, double *value);
+
+// The positions that moved in one group of a hand-off that has ended, from `start` up to `end`.
+enum kvf_status kvf_report_group(const struct kvf_operation *handoff, size_t group, size_t *start, size_t *end);
 
 // The sender's note, from a receive that has ended. It is valid until the receive is freed.
 enum kvf_status kvf_note(const struct kvf_operation *receive, const void **note, size_t *note_bytes);
+
+// The rails that carried a hand-off that has ended. It stores up to `room` of them, and in `count` how many there are.
+enum kvf_status kvf_report_rails(const struct kvf_operation *handoff,
+                                 struct kvf_rail *rails,
+                                 size_t room,
+                                 size_t *count);
+
+// Like kvf_report_rails, for the rails of each of the peers in turn, as they are now.
+enum kvf_status kvf_peers_rails(const struct kvf_peers *peers, struct kvf_rail *rails, size_t room, size_t *count);
 
 // Why this thread's latest failed call failed, in UTF-8. It is never null, and is valid until its next one fails.
 const char *kvf_last_error(void);

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use kvfabric::Device;
-use kvfabric_handles::{Allocation, Config, Tensor};
+use kvfabric_handles::{Allocation, Config, Result, Tensor};
 
 use crate::{
     boundary::{array, bytes, free, give, given, text},
@@ -26,7 +26,8 @@ pub extern "C" fn kvf_config_new() -> Box<kvf_config> {
     Box::new(kvf_config(Config::default()))
 }
 
-/// Sets a value, as text. "model", "axes" and "dtype" are needed. docs/integration.md lists them all.
+/// Sets a value, as text. "model" is needed, and for plain tensors "axes" and "dtype". docs/integration.md lists them
+/// all, and those that come from the environment if they are not set.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_config_set(
     config: Option<&mut kvf_config>,
@@ -51,11 +52,24 @@ pub unsafe extern "C" fn kvf_config_add_tensor(
 ) -> kvf_status {
     guard(|| {
         // SAFETY: the caller vouches for `axes` numbers in each.
-        let (shape, strides) = unsafe { (array(shape, axes, "shape")?.to_vec(), array(strides, axes, "strides").ok()) };
-        let (device, strides) = (u32::try_from(device).map_or(Device::Host, Device::Cuda), strides.map(Vec::from));
-        given(config, "config")?.0.tensors.push(Tensor { address: data as usize, device, shape, strides });
+        let tensor = unsafe { tensor(data, device, axes, shape, strides)? };
+        given(config, "config")?.0.tensors.push(tensor);
         Ok(())
     })
+}
+
+/// `shape` must have `axes` numbers, and so must `strides` unless it is null.
+pub(crate) unsafe fn tensor(
+    data: *mut c_void,
+    device: i32,
+    axes: usize,
+    shape: *const i64,
+    strides: *const i64,
+) -> Result<Tensor> {
+    // SAFETY: the caller vouches for both.
+    let [shape, strides] = unsafe { [array(shape, axes, "shape"), array(strides, axes, "strides")] };
+    let device = u32::try_from(device).map_or(Device::Host, Device::Cuda);
+    Ok(Tensor { address: data as usize, device, shape: shape?.to_vec(), strides: strides.ok().map(Vec::from) })
 }
 
 /// Fabrics that were made from it go on.

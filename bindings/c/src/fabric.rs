@@ -6,7 +6,7 @@ use std::{
 };
 
 use kvfabric::{HandoffId, Peer};
-use kvfabric_handles::{Node, Remote, Result, Sequence, To};
+use kvfabric_handles::{Location, Node, Remote, Result, To};
 
 use crate::{
     boundary::{array, free, give, given, text},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// One rank's cache, and its connections.
-pub struct kvf_fabric(Node, Option<CString>);
+pub struct kvf_fabric(pub(crate) Node, Option<CString>);
 
 /// Another worker: one peer, or all of its ranks that share heads and layers with this one.
 pub struct kvf_peers {
@@ -51,16 +51,17 @@ impl kvf_peers {
 }
 
 impl kvf_id {
-    fn whole(self) -> u128 {
+    pub(crate) fn whole(self) -> u128 {
         u128::from(self.high) << 64 | u128::from(self.low)
     }
 }
 
 impl kvf_sequence {
     /// The table must be valid for `'a`.
-    pub(crate) unsafe fn read<'a>(self) -> Result<Sequence<'a>> {
+    pub(crate) unsafe fn read<'a>(self, cached: usize) -> Result<Location<'a>> {
         // SAFETY: the caller vouches for the table.
-        Ok(Sequence { pages: unsafe { array(self.pages, self.page_count, "pages")? }, tokens: self.tokens })
+        let pages = unsafe { array(self.pages, self.page_count, "pages")? };
+        Ok(Location::Sequence { pages, tokens: self.tokens, cached })
     }
 }
 
@@ -75,7 +76,7 @@ pub unsafe extern "C" fn kvf_fabric_new(config: Option<&kvf_config>, out: Option
     })
 }
 
-/// The "host:port" that it listens on, for as long as it lives, or null if it only dials.
+/// The "host:port" at which peers reach it, for as long as it lives, or null if it only dials.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_fabric_address(fabric: Option<&kvf_fabric>) -> *const c_char {
     fabric.and_then(|fabric| fabric.1.as_ref()).map_or(ptr::null(), |address| address.as_ptr())
@@ -135,6 +136,12 @@ pub unsafe extern "C" fn kvf_decline(peers: Option<&kvf_peers>, id: kvf_id, reas
     guard(|| given(peers, "peers")?.tell(Peer::decline, id, &unsafe { text(reason, "reason")? }))
 }
 
+/// Tells the peers that this side still means to take their offer `id`, whose time-out then starts again.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_renew(peers: Option<&kvf_peers>, id: kvf_id) -> kvf_status {
+    guard(|| given(peers, "peers")?.tell(|peer, id, _| peer.renew(id), id, ""))
+}
+
 /// The sessions go on.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_peers_free(peers: Option<Box<kvf_peers>>) {
@@ -153,7 +160,7 @@ pub unsafe extern "C" fn kvf_send(
 ) -> kvf_status {
     give(out, || {
         // SAFETY: the caller vouches for the table during this call.
-        let (sequence, to) = (unsafe { sequence.read()? }, to.map(|peers| To::Ranks(&peers.remotes)));
+        let (sequence, to) = (unsafe { sequence.read(0)? }, to.map(|peers| To::Ranks(&peers.remotes)));
         given(fabric, "fabric")?.0.send(to, id.whole(), sequence, timeout_s).map(kvf_operation)
     })
 }
@@ -171,7 +178,7 @@ pub unsafe extern "C" fn kvf_receive(
 ) -> kvf_status {
     give(out, || {
         // SAFETY: the caller vouches for the table during this call.
-        let (sequence, from) = (unsafe { sequence.read()? }, To::Ranks(&given(from, "from")?.remotes));
-        given(fabric, "fabric")?.0.receive(from, id.whole(), sequence, cached, timeout_s).map(kvf_operation)
+        let (sequence, from) = (unsafe { sequence.read(cached)? }, To::Ranks(&given(from, "from")?.remotes));
+        given(fabric, "fabric")?.0.receive(from, id.whole(), sequence, timeout_s).map(kvf_operation)
     })
 }

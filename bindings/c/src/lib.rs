@@ -6,10 +6,14 @@
 mod boundary;
 mod config;
 mod fabric;
+mod groups;
 mod operation;
+mod rails;
 mod status;
 
 pub use config::*;
 pub use fabric::*;
+pub use groups::*;
 pub use operation::*;
+pub use rails::*;
 pub use status::*;

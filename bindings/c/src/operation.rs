@@ -23,7 +23,8 @@ pub struct kvf_operation(pub(crate) Operation);
 
 /// Lets the positions before `end` of `layer` go: they are written, and will not be again. It returns at once.
 ///
-/// On a GPU they go once the `cudaStream_t` `stream` has done what it has queued. On the host it is ignored.
+/// On a GPU they go once the `cudaStream_t` `stream` has done what it has queued. On the host it is ignored. A slot
+/// waits for KVF_ALL_TOKENS, and so does a row or an opaque page that goes on past `end`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_release(
     send: Option<&kvf_operation>,
@@ -39,7 +40,7 @@ pub unsafe extern "C" fn kvf_release(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_extend(send: Option<&kvf_operation>, sequence: kvf_sequence) -> kvf_status {
     // SAFETY: the caller vouches for the table during this call.
-    guard(|| given(send, "send")?.0.extend(unsafe { sequence.read()? }))
+    guard(|| given(send, "send")?.0.extend(unsafe { sequence.read(0)? }))
 }
 
 /// Releases what is left, as kvf_release does, and sends a note of up to 64 KiB along. It returns at once.
@@ -90,8 +91,8 @@ pub extern "C" fn kvf_peers_of(meeting: Option<&kvf_operation>, out: Option<&mut
     })
 }
 
-/// A figure of a hand-off that has ended: "start" and "end" (the positions that moved), "bytes", "wire_bytes", or
-/// "queued", "wire" and "exposed" in seconds.
+/// A figure of a hand-off that has ended: "start" and "end" (the positions that moved), "bytes", "wire_bytes",
+/// "rerouted", or "queued", "wire" and "exposed" in seconds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_report(
     handoff: Option<&kvf_operation>,
@@ -106,11 +107,30 @@ pub unsafe extern "C" fn kvf_report(
             "end" => report.tokens.end as f64,
             "bytes" => report.bytes as f64,
             "wire_bytes" => report.wire_bytes as f64,
+            "rerouted" => report.rerouted as f64,
             "queued" => report.queued.as_secs_f64(),
             "wire" => report.wire.as_secs_f64(),
             "exposed" => report.exposed.as_secs_f64(),
             _ => return Err(Kind::Argument.because(format!("a report has no figure {name:?}"))),
         };
+        Ok(())
+    })
+}
+
+/// The positions that moved in one group of a hand-off that has ended, from `start` up to `end`.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_report_group(
+    handoff: Option<&kvf_operation>,
+    group: usize,
+    start: Option<&mut usize>,
+    end: Option<&mut usize>,
+) -> kvf_status {
+    guard(|| {
+        let groups = &landed(handoff)?.0.groups;
+        let missing = || Kind::Argument.because(format!("group {group} is out of range: there are {}", groups.len()));
+        let moved = groups.get(group).ok_or_else(missing)?.clone().unwrap_or_default();
+        *given(start, "start")? = moved.start;
+        *given(end, "end")? = moved.end;
         Ok(())
     })
 }
@@ -134,7 +154,7 @@ fn outcome(operation: Option<&kvf_operation>) -> Result<Outcome> {
     given(operation, "operation")?.0.poll().unwrap_or_else(early)
 }
 
-fn landed(operation: Option<&kvf_operation>) -> Result<Arc<(Report, Vec<u8>)>> {
+pub(crate) fn landed(operation: Option<&kvf_operation>) -> Result<Arc<(Report, Vec<u8>)>> {
     match outcome(operation)? {
         Outcome::Handoff(landed) => Ok(landed),
         Outcome::Peers(_) => Err(Kind::Argument.because("that is a meeting, and only a hand-off has a report")),

@@ -1,100 +1,100 @@
-//! A fabric's settings, by name and as text, so that a new one changes no signature in either language.
+//! From a caller's tensors and settings to a running fabric.
 
-use std::{any::Any, collections::HashMap, str::FromStr, time::Duration};
+use std::any::Any;
 
-use kvfabric::{DType, Device, Fabric, Key, Options, Pool, pool::Borrowed};
+use kvfabric::{
+    Cache, Device, Fabric, Pool,
+    pool::{self, Borrowed},
+};
 
-use crate::{Kind, Node, Result, Tensor, memory, node::resolve, tensors};
+use crate::{
+    Failure, GroupTensors, Kind, Node, Result, Tensor, formats, memory,
+    settings::{FLAG, Settings, WHOLE},
+    tensors,
+};
 
-const NAMES: [&str; 14] = [
-    "model",
-    "axes",
-    "dtype",
-    "paired",
-    "first_layer",
-    "first_head",
-    "replicas",
-    "listen",
-    "key",
-    "lane",
-    "require_encryption",
-    "peer_timeout",
-    "link_gbps",
-    "coding",
-];
-
-/// What a [`Node`] is started from.
+/// What a [`Node`] is started from: either `tensors` or `groups`.
 #[derive(Default)]
 pub struct Config {
-    values: HashMap<&'static str, Vec<u8>>,
-    /// In layer order.
+    settings: Settings,
+    /// A pool's, in layer order.
     pub tensors: Vec<Tensor>,
+    /// A cache's.
+    pub groups: Vec<GroupTensors>,
 }
 
 impl Config {
     /// The value is checked by [`start`](Self::start).
     pub fn set(&mut self, name: &str, value: &[u8]) -> Result<()> {
-        let unknown = || Kind::Argument.because(format!("there is no setting {name:?}; use {}", NAMES.join(", ")));
-        self.values.insert(NAMES.into_iter().find(|known| *known == name).ok_or_else(unknown)?, value.to_vec());
-        Ok(())
+        self.settings.set(name, value)
     }
 
     /// `owner` is dropped once nothing can touch the tensors any more.
     ///
     /// # Safety
     ///
-    /// The tensors must stay readable and writable for as long as `owner` lives.
+    /// The tensors must stay readable and writable for as long as `owner` lives. Where they overlap, the caller must
+    /// not give two hand-offs the same memory to write.
     pub unsafe fn start(&self, owner: impl Any + Send + Sync) -> Result<Node> {
-        let dtype = self.needed("dtype")?;
-        let known =
-            [DType::Bf16, DType::F16, DType::F32, DType::Fp8].into_iter().find(|known| known.to_string() == dtype);
-        let dtype =
-            known.ok_or_else(|| Kind::Tensor.because(format!("the dtype is {dtype:?}; use bf16, f16, f32 or fp8")))?;
-        let paired = self.get("paired", "true or false")?.unwrap_or(false);
-        let tensors::Cache { layout, pages, placement, device } =
-            tensors::read(&self.tensors, &self.needed("axes")?, paired, dtype)?;
-        let layout = layout.with_first_layer(self.get("first_layer", WHOLE)?.unwrap_or(0));
-        let layout = layout.with_first_head(self.get("first_head", WHOLE)?.unwrap_or(0));
+        // SAFETY: the caller vouches for the tensors.
+        let cache = unsafe { if self.groups.is_empty() { self.pool(owner)?.into() } else { self.cache(owner)? } };
+        Ok(Node::new(Fabric::with_cache(cache, self.settings.options()?)?))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`start`](Self::start).
+    unsafe fn pool(&self, owner: impl Any + Send + Sync) -> Result<Pool> {
+        let settings = &self.settings;
+        let (dtype, format) = formats::of_pool(&settings.needed("dtype")?)?;
+        let paired = settings.get("paired", FLAG)?.unwrap_or(false);
+        let tensors::Cache { mut layout, pages, placement, device } =
+            tensors::read(&self.tensors, &settings.needed("axes")?, paired, dtype)?;
+        layout.format = format;
+        layout.first_layer = settings.get("first_layer", WHOLE)?.unwrap_or(0);
+        layout.first_head = settings.get("first_head", WHOLE)?.unwrap_or(0);
         layout.validate()?;
-        let segments = placement.segments(&layout, pages).map_err(|error| Kind::Tensor.because(error))?;
+        let segments = placement.segments(&layout, pages).map_err(unfit)?;
         let pool = match memory::around(&segments).filter(|_| device == Device::Host) {
             Some(memory) => Pool::place(layout, pages, placement, memory),
             // SAFETY: the caller vouches for the tensors, which are all that the segments reach.
             None => Pool::place(layout, pages, placement, unsafe { Borrowed::new(device, segments, owner) }),
         };
-        Ok(Node::new(Fabric::new(pool.map_err(|error| Kind::Tensor.because(error))?, self.options()?)?))
+        pool.map_err(unfit)
     }
 
-    fn options(&self) -> Result<Options> {
-        let mut options = Options::new(self.needed("model")?)
-            .with_lane(self.get("lane", "text")?.unwrap_or_else(|| "auto".to_owned()))
-            .with_replicas(self.get("replicas", WHOLE)?.unwrap_or(1))
-            .with_required_encryption(self.get("require_encryption", "true or false")?.unwrap_or(false))
-            .with_coding(self.get("coding", "auto, off, lossless or fp8")?.unwrap_or_default())
-            .with_link_gbps(self.get::<f64>("link_gbps", "a number")?);
-        if let Some(address) = self.get::<String>("listen", "text")? {
-            options = options.with_listen(resolve(&address)?);
+    /// # Safety
+    ///
+    /// As for [`start`](Self::start).
+    unsafe fn cache(&self, owner: impl Any + Send + Sync) -> Result<Cache> {
+        if !self.tensors.is_empty() {
+            return Err(Kind::Argument.because("there are both groups and plain tensors; add every tensor as a plane"));
         }
-        if let Some(key) = self.values.get("key") {
-            options = options.with_key(Key::new(key.trim_ascii()).map_err(|error| Kind::Argument.because(error))?);
+        for name in ["axes", "dtype", "paired", "first_layer", "first_head"] {
+            if self.settings.get::<String>(name, "text")?.is_some() {
+                return Err(Kind::Argument.because(format!("{name} is for plain tensors; each plane describes itself")));
+            }
         }
-        if let Some(seconds) = self.get("peer_timeout", "a number of seconds")? {
-            options = options.with_peer_timeout(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+        let groups = self.groups.iter().map(GroupTensors::read).collect::<Result<Vec<_>>>()?;
+        let device = self.groups[0].planes[0].tensor.device;
+        if let Some(plane) = self.groups.iter().flat_map(|group| &group.planes).find(|it| it.tensor.device != device) {
+            return Err(Kind::Tensor.because(format!(
+                "layer {:?} is on {:?}, but the first is on {device:?}; give each device a fabric of its own",
+                plane.layer, plane.tensor.device
+            )));
         }
-        Ok(options)
-    }
-
-    fn get<T: FromStr>(&self, name: &str, form: &str) -> Result<Option<T>> {
-        let parse = |value: &Vec<u8>| {
-            let text = String::from_utf8_lossy(value);
-            text.parse().map_err(|_| Kind::Argument.because(format!("{name} is {text:?}, but must be {form}")))
+        let segments = Cache::segments(&groups).map_err(unfit)?;
+        // SAFETY: the caller vouches for the tensors, which are all that the segments reach, and for their overlaps.
+        let cache = unsafe {
+            match memory::around(&segments).filter(|_| device == Device::Host) {
+                Some(memory) => Cache::place(groups, memory),
+                None => Cache::place(groups, Borrowed::new(device, segments, owner)),
+            }
         };
-        self.values.get(name).map(parse).transpose()
-    }
-
-    fn needed(&self, name: &str) -> Result<String> {
-        self.get(name, "text")?.ok_or_else(|| Kind::Argument.because(format!("the setting {name} is missing")))
+        cache.map_err(unfit)
     }
 }
 
-const WHOLE: &str = "a whole number, 0 or more";
+fn unfit(error: pool::Error) -> Failure {
+    Kind::Tensor.because(error)
+}

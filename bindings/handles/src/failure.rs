@@ -35,7 +35,7 @@ impl From<Error> for Failure {
         let kind = match &error {
             Error::Pool(error) => return error.clone().into(),
             Error::Invalid(_) | Error::Transport(transport::Error::Invalid(_)) => Kind::Argument,
-            Error::ModelMismatch { .. } | Error::Ranks(_) => Kind::Mismatch,
+            Error::ModelMismatch { .. } | Error::Ranks(_) | Error::Lacking { .. } => Kind::Mismatch,
             Error::Deadline { .. } => Kind::Deadline,
             Error::Aborted { .. } | Error::Declined { .. } => Kind::Cancelled,
             Error::TooMany { .. } => Kind::Resource,
@@ -47,14 +47,18 @@ impl From<Error> for Failure {
 
 impl From<pool::Error> for Failure {
     fn from(error: pool::Error) -> Self {
-        use pool::Error::*;
-        let kind = match error {
-            Mismatch { .. } | Disjoint { .. } => Kind::Mismatch,
-            PageOutOfRange { .. } | PageInUse { .. } => Kind::Page,
-            Memory(_) | Cuda(_) => Kind::Resource,
-            _ => Kind::Argument,
-        };
-        kind.because(error)
+        kind_of(&error).because(error)
+    }
+}
+
+fn kind_of(error: &pool::Error) -> Kind {
+    use pool::Error::*;
+    match error {
+        In { cause, .. } => kind_of(cause),
+        Mismatch { .. } | Disjoint { .. } | NothingShared { .. } => Kind::Mismatch,
+        PageOutOfRange { .. } | PageInUse { .. } => Kind::Page,
+        Memory(_) | Cuda(_) => Kind::Resource,
+        _ => Kind::Argument,
     }
 }
 

@@ -3,19 +3,25 @@
 //! Those languages have no ownership and no futures. So here a [`Config`] starts a [`Node`], whose calls give
 //! [`Operation`]s to poll or wait for. Any thread may use a handle, and after a close or a fork it only gives errors.
 
+mod address;
 mod config;
 mod failure;
+mod formats;
 mod memory;
 mod node;
 mod operation;
+mod planes;
+mod settings;
 mod signal;
 mod slot;
 mod tensors;
 
 pub use config::Config;
 pub use failure::{Failure, Kind, Result};
+pub use formats::{element_bytes, format};
 pub use memory::Allocation;
-pub use node::{Node, Remote, Sequence, To};
+pub use node::{Location, Node, Remote, To};
 pub use operation::{Operation, Outcome};
+pub use planes::{GroupTensors, PlaneTensor};
 pub use signal::Bell;
 pub use tensors::Tensor;

@@ -1,17 +1,17 @@
 //! A fabric and its peers, which can be closed while handles to them remain.
 
 use std::{
-    net::{SocketAddr, ToSocketAddrs},
+    net::SocketAddr,
     pin::pin,
     sync::{Arc, Weak},
     task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
-use kvfabric::{Fabric, HandoffId, Layout, Pages, Peer, Pool, pool::PageId};
+use kvfabric::{Cache, Fabric, HandoffId, Layout, Peer, Table, pool::PageId};
 use parking_lot::Mutex;
 
-use crate::{Kind, Operation, Outcome, Result, operation::Work, slot::Slot};
+use crate::{Kind, Operation, Outcome, Result, address::resolve, operation::Work, slot::Slot};
 
 const LONGEST_TIMEOUT_S: f64 = 7.0 * 24.0 * 3600.0;
 
@@ -34,20 +34,31 @@ pub enum To<'a> {
     Ranks(&'a [Remote]),
 }
 
-/// Where a sequence lies, by the caller's own allocation.
-#[derive(Clone, Copy)]
-pub struct Sequence<'a> {
-    /// Its page table from position 0. Pages past the last token are ignored.
-    pub pages: &'a [u32],
-    /// Its length.
-    pub tokens: usize,
+/// Where a request lies, by the caller's own allocation.
+pub enum Location<'a> {
+    /// In a pool. A receiver takes as many tokens as the sender has.
+    Sequence {
+        /// Its page table from position 0. Pages past the last token are ignored.
+        pages: &'a [u32],
+        /// Its length.
+        tokens: usize,
+        /// The leading tokens that a receiver has already.
+        cached: usize,
+    },
+    /// A table for each group.
+    Tables(Vec<Table>),
 }
 
-impl Sequence<'_> {
-    /// The first `read_only` tokens' pages may be shared.
-    pub(crate) fn claim(self, pool: &Pool, read_only: usize) -> Result<Pages> {
-        let ids: Vec<_> = self.pages.iter().take(pool.layout().pages_for(self.tokens)).copied().map(PageId).collect();
-        Ok(pool.claim(&ids, self.tokens, read_only)?)
+impl Location<'_> {
+    pub(crate) fn tables(self, cache: &Cache) -> Result<Vec<Table>> {
+        match self {
+            Self::Tables(tables) => Ok(tables),
+            Self::Sequence { pages, tokens, cached } if cache.pool().is_some() => {
+                let table = Table::new(Vec::from_iter(pages.iter().copied().map(PageId)), tokens);
+                Ok(vec![table.with_start(cached).with_needed(cached..cached)])
+            }
+            Self::Sequence { .. } => Err(Kind::Argument.because("this cache has groups; give a page table for each")),
+        }
     }
 }
 
@@ -88,26 +99,26 @@ impl Node {
         Self { fabric: Slot::new(fabric), members: Arc::default() }
     }
 
-    /// Where it listens.
+    /// Where peers reach it.
     pub fn address(&self) -> Result<Option<SocketAddr>> {
-        self.fabric.with(|fabric| Ok(fabric.local_address()))
+        self.fabric.with(|fabric| Ok(fabric.address()))
     }
 
-    /// What was read from the tensors, and their page count.
-    pub fn layout(&self) -> Result<(Layout, usize)> {
-        self.fabric.with(|fabric| Ok((*fabric.pool().layout(), fabric.pool().page_count())))
+    /// What was read from the tensors, and their page count, unless they came in groups.
+    pub fn layout(&self) -> Result<Option<(Layout, usize)>> {
+        self.fabric.with(|fabric| Ok(fabric.cache().pool().map(|pool| (*pool.layout(), pool.page_count()))))
     }
 
     /// Dials `host:port`. Looking up a name blocks.
     pub fn connect(&self, address: &str) -> Result<Operation> {
-        let address = resolve(address)?;
-        self.meet(async move |fabric| Ok(vec![fabric.connect(address).await?]))
+        let addresses = resolve(address)?;
+        self.meet(async move |fabric| Ok(vec![fabric.connect_any(addresses).await?]))
     }
 
     /// Dials a worker's ranks, and gives those that share heads and layers with this one.
     pub fn connect_ranks(&self, addresses: &[String]) -> Result<Operation> {
         let addresses = addresses.iter().map(|address| resolve(address)).collect::<Result<Vec<_>>>()?;
-        self.meet(async move |fabric| fabric.connect_ranks(&addresses).await)
+        self.meet(async move |fabric| fabric.connect_any_of_ranks(addresses).await)
     }
 
     /// Gives the next peer that dialled this one.
@@ -116,28 +127,28 @@ impl Node {
     }
 
     /// With no other side, it is an offer. Nothing is released yet.
-    pub fn send(&self, to: Option<To>, id: u128, sequence: Sequence, timeout_s: f64) -> Result<Operation> {
-        let (id, deadline) = (HandoffId(id), deadline(timeout_s)?);
+    pub fn send(&self, to: Option<To>, id: u128, location: Location, timeout_s: f64) -> Result<Operation> {
+        let deadline = deadline(timeout_s)?;
         self.start(|fabric| {
-            // Pages that are only read are claimed as a cached prefix, which a send would release at once.
-            let (pages, none) = (sequence.claim(fabric.pool(), sequence.tokens)?, fabric.pool().claim(&[], 0, 0)?);
+            let cache = fabric.cache();
+            let state = cache.claim_to_send(location.tables(cache)?)?;
             let sending = match to {
-                None => fabric.offer(id, &none, deadline)?,
-                Some(to) => fabric.scatter(&to.peers()?, id, &none, deadline)?,
+                None => fabric.offer_state(HandoffId(id), &state, deadline)?,
+                Some(to) => fabric.send_state(&to.peers()?, HandoffId(id), &state, deadline)?,
             };
-            sending.extend(&pages)?;
-            Ok(Work::Open(sending, fabric.pool().clone()))
+            Ok(Work::Open(sending, cache.clone()))
         })
     }
 
-    /// The first `cached` tokens are left as they are.
-    pub fn receive(&self, from: To, id: u128, sequence: Sequence, cached: usize, timeout_s: f64) -> Result<Operation> {
-        let (id, deadline) = (HandoffId(id), deadline(timeout_s)?);
+    /// What lies before each table's start is left as it is.
+    pub fn receive(&self, from: To, id: u128, location: Location, timeout_s: f64) -> Result<Operation> {
+        let deadline = deadline(timeout_s)?;
         self.start(|fabric| {
-            let (pages, peers) = (sequence.claim(fabric.pool(), cached)?, from.peers()?);
+            let state = fabric.cache().claim(location.tables(fabric.cache())?)?;
+            let peers = from.peers()?;
             Ok(Work::Receiving(match from {
-                To::Peer(_) => peers[0].receive(id, pages, deadline),
-                To::Ranks(_) => fabric.gather(&peers, id, pages, deadline),
+                To::Peer(_) => peers[0].receive_state(HandoffId(id), state, deadline),
+                To::Ranks(_) => fabric.gather_state(&peers, HandoffId(id), state, deadline),
             }))
         })
     }
@@ -194,12 +205,6 @@ impl Remote {
             Poll::Pending => Ok(()),
         }
     }
-}
-
-pub(crate) fn resolve(address: &str) -> Result<SocketAddr> {
-    let refuse = |why: String| Kind::Argument.because(format!("{address:?} is no address ({why}); give host:port"));
-    let mut found = address.to_socket_addrs().map_err(|error| refuse(error.to_string()))?;
-    found.next().ok_or_else(|| refuse("its name has none".into()))
 }
 
 fn deadline(seconds: f64) -> Result<Instant> {

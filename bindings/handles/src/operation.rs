@@ -10,11 +10,11 @@ use std::{
 };
 
 use kvfabric::{
-    Device, Pending, Pool, Received, Report, Sending,
+    Cache, Device, Pending, Received, Report, Sending, State,
     cuda::{Event, Gpu, Stream},
 };
 
-use crate::{Bell, Failure, Kind, Remote, Result, Sequence, node::Member, signal::Signal, slot::Slot};
+use crate::{Bell, Failure, Kind, Location, Remote, Result, node::Member, signal::Signal, slot::Slot};
 
 /// A send that fails before its commit wakes nobody, so a wait looks this often.
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -31,9 +31,9 @@ pub enum Outcome {
 type Boxed = Pin<Box<dyn Future<Output = Result<Outcome>> + Send>>;
 
 pub(crate) enum Work {
-    Open(Sending, Pool),
+    Open(Sending, Cache),
     Committed(Pending<Report>),
-    Receiving(Pending<Received>),
+    Receiving(Pending<Received<State>>),
     Meeting(Boxed),
     Cancelling(Boxed),
     Ended(Result<Outcome>),
@@ -85,13 +85,13 @@ impl Operation {
     ///
     /// On a GPU, `stream` must be null or a live stream of its primary context.
     pub unsafe fn release(&self, layer: usize, end: usize, stream: *mut c_void) -> Result<()> {
-        self.while_open(|sending, pool| {
-            let layers = pool.layout().layers;
+        self.while_open(|sending, cache| {
+            let layers = cache.layers().len();
             if layer >= layers {
                 return Err(Kind::Argument.because(format!("layer {layer} is out of range: there are {layers}")));
             }
             // SAFETY: the caller vouches for the stream.
-            match unsafe { mark(pool, stream)? } {
+            match unsafe { mark(cache, stream)? } {
                 Some(event) => sending.release_after(event, layer, end),
                 None => sending.release_tokens(layer, end),
             }
@@ -100,8 +100,8 @@ impl Operation {
     }
 
     /// Lengthens a send.
-    pub fn extend(&self, sequence: Sequence) -> Result<()> {
-        self.while_open(|sending, pool| Ok(sending.extend(&sequence.claim(pool, sequence.tokens)?)?))
+    pub fn extend(&self, location: Location) -> Result<()> {
+        self.while_open(|sending, cache| Ok(sending.extend_state(&cache.claim_to_send(location.tables(cache)?)?)?))
     }
 
     /// Releases the rest, and commits.
@@ -122,9 +122,9 @@ impl Operation {
     }
 
     /// A send that has failed takes such calls in silence, so that a compute loop hears of it in one place, its wait.
-    fn while_open(&self, call: impl FnOnce(&Sending, &Pool) -> Result<()>) -> Result<()> {
+    fn while_open(&self, call: impl FnOnce(&Sending, &Cache) -> Result<()>) -> Result<()> {
         self.0.work.with(|work| match work {
-            Work::Open(sending, pool) => call(sending, pool),
+            Work::Open(sending, cache) => call(sending, cache),
             Work::Ended(Err(failure @ Failure(Kind::Closed, _))) => Err(failure.clone()),
             Work::Cancelling(_) | Work::Ended(Err(_)) => Ok(()),
             _ => Err(Kind::Argument.because("only a send that has not been committed takes this call")),
@@ -141,8 +141,8 @@ impl Drop for Operation {
 /// # Safety
 ///
 /// On a GPU, `stream` must be null or a live stream of its primary context.
-unsafe fn mark(pool: &Pool, stream: *mut c_void) -> Result<Option<Event>> {
-    let Device::Cuda(ordinal) = pool.memory().device() else { return Ok(None) };
+unsafe fn mark(cache: &Cache, stream: *mut c_void) -> Result<Option<Event>> {
+    let Device::Cuda(ordinal) = cache.memory().device() else { return Ok(None) };
     // SAFETY: the caller vouches for the stream, which is not kept.
     Ok(Some(unsafe { Stream::from_raw(Gpu::open(ordinal)?, stream) }.record()?))
 }

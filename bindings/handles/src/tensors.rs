@@ -21,7 +21,7 @@ pub struct Tensor {
 }
 
 /// A size, and a stride in bytes.
-type Axis = (usize, usize);
+pub(crate) type Axis = (usize, usize);
 
 pub(crate) struct Cache {
     pub(crate) layout: Layout,
@@ -41,11 +41,11 @@ fn refuse<T>(cause: String) -> Result<T> {
 pub(crate) fn read(tensors: &[Tensor], names: &str, paired: bool, dtype: DType) -> Result<Cache> {
     check_names(names, paired)?;
     let Some(first) = tensors.first() else { return refuse("there is no tensor; give one for each layer".into()) };
-    let axes = first.axes(0, names, dtype)?;
+    let axes = first.axes("tensor 0", names, dtype.bytes())?;
     for (index, tensor) in tensors.iter().enumerate() {
         if tensor.device != first.device {
             return refuse(format!("tensor {index} is on {:?}, but the first is on {:?}", tensor.device, first.device));
-        } else if tensor.axes(index, names, dtype)? != axes {
+        } else if tensor.axes(&format!("tensor {index}"), names, dtype.bytes())? != axes {
             return refuse(format!("tensor {index} differs from the first in shape or strides; all must be alike"));
         }
     }
@@ -91,19 +91,20 @@ fn check_names(names: &str, paired: bool) -> Result<()> {
 }
 
 impl Tensor {
-    fn axes(&self, index: usize, names: &str, dtype: DType) -> Result<Vec<Axis>> {
+    /// `title` is what a message calls it.
+    pub(crate) fn axes(&self, title: &str, names: &str, element_bytes: usize) -> Result<Vec<Axis>> {
         let shape = &self.shape;
         if shape.len() != names.len() || self.strides.as_ref().is_some_and(|strides| strides.len() != shape.len()) {
-            return refuse(format!("tensor {index} has the shape {shape:?}, but the axes are {names:?}"));
+            return refuse(format!("{title} has the shape {shape:?}, but the axes are {names:?}"));
         } else if self.address == 0 || shape.iter().any(|&size| size < 1) {
-            return refuse(format!("tensor {index} has no memory: it is empty, or has been freed"));
+            return refuse(format!("{title} has no memory: it is empty, or has been freed"));
         }
         let packed = |axis: usize| shape[axis + 1..].iter().fold(1, |stride: i64, &size| stride.saturating_mul(size));
         let axis = |axis: usize| match self.strides.as_ref().map_or_else(|| packed(axis), |strides| strides[axis]) {
             // Libraries give an axis of one element any stride.
             _ if shape[axis] == 1 => Ok((1, 0)),
-            stride @ 1.. => Ok((shape[axis] as usize, (stride as usize).saturating_mul(dtype.bytes()))),
-            stride => refuse(format!("axis {axis} of tensor {index} has the stride {stride}, which must be positive")),
+            stride @ 1.. => Ok((shape[axis] as usize, (stride as usize).saturating_mul(element_bytes))),
+            stride => refuse(format!("axis {axis} of {title} has the stride {stride}, which must be positive")),
         };
         (0..shape.len()).map(axis).collect()
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kvfabric::Device;
 use kvfabric_cuda::{Buffer, Gpu, Stream};
-use kvfabric_handles::{Config, Failure, Kind, Node, Operation, Outcome, Result, Sequence, Tensor, To};
+use kvfabric_handles::{Config, Failure, Kind, Location, Node, Operation, Outcome, Result, Tensor, To};
 
 const SHAPE: [i64; 4] = [2, 3, 16, 64];
 const BYTES: usize = 2 * 3 * 16 * 64;
@@ -35,9 +35,9 @@ fn a_commit_follows_the_callers_stream() {
     let address = sender.address().unwrap().unwrap().to_string();
     let Outcome::Peers(peers) = wait(&receiver.connect(&address).unwrap()) else { panic!("no peers") };
 
-    let sequence = Sequence { pages: &[1, 0], tokens: 32 };
-    let receiving = receiver.receive(To::Ranks(&peers), 7, sequence, 0, 60.0).unwrap();
-    let sending = sender.send(None, 7, sequence, 60.0).unwrap();
+    let sequence = || Location::Sequence { pages: &[1, 0], tokens: 32, cached: 0 };
+    let receiving = receiver.receive(To::Ranks(&peers), 7, sequence(), 60.0).unwrap();
+    let sending = sender.send(None, 7, sequence(), 60.0).unwrap();
     // SAFETY: the buffer and the stream outlive the hand-off.
     unsafe {
         stream.fill(buffer.address(), BYTES, 9).unwrap();

@@ -2,11 +2,14 @@
 
 A `Fabric` joins your own cache tensors to its `Peer`s. Both sides of a hand-off name the same id, in either order. The
 sender releases layers through a `Sending` and commits. The receiver may read its pages once its `Pending` has ended.
+
+A model that keeps more than K and V of one shape describes its cache as `Group`s of `Plane`s.
 """
 
+from ._cache import Group, Plane, Stripe, Table
 from ._fabric import Fabric
 from ._native import VERSION
-from ._peer import Layout, Peer
+from ._peer import Layout, Peer, Rail
 from ._pending import Pending, Report, Sending
 from ._tensors import allocate
 from .errors import (
@@ -30,15 +33,20 @@ __all__ = [
     "DeadlineError",
     "Error",
     "Fabric",
+    "Group",
     "Layout",
     "MismatchError",
     "PageError",
     "Peer",
     "PeerError",
     "Pending",
+    "Plane",
+    "Rail",
     "Report",
     "ResourceError",
     "Sending",
+    "Stripe",
+    "Table",
     "TensorError",
     "allocate",
 ]

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable
 from typing import Protocol, SupportsIndex
 
-from .errors import ArgumentError, PageError
+from .errors import ArgumentError, Error, PageError
 
 
 class Stream(Protocol):
@@ -21,6 +21,13 @@ def handoff_id(id: int | str) -> int:
     if not 0 <= id < 1 << 128:
         raise ArgumentError(f"the id is {id}, but must be text, or a number from 0 to 2**128 - 1")
     return id
+
+
+def with_own_id(error: Error, id: int | str | None) -> Error:
+    """The native module knows a text id only by its hash."""
+    if isinstance(id, str):
+        error.args = (str(error).replace(str(handoff_id(id)), repr(id)),)
+    return error
 
 
 def count(name: str, value: int) -> int:

@@ -1,12 +1,15 @@
-from collections.abc import Iterable, Sequence
-from typing import Any, SupportsIndex
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from . import _native
-from ._arguments import count, handoff_id, table
+from ._arguments import handoff_id, with_own_id
+from ._cache import Names, Pages, export_groups
 from ._peer import Layout, Peer, layout_of
 from ._pending import Pending, Report, Sending, report_of
 from ._tensors import Registration
-from .errors import ArgumentError
+from .errors import ArgumentError, Error
 
 
 class Fabric:
@@ -15,65 +18,83 @@ class Fabric:
     Args:
         cache: A tensor for each layer, a (K, V) pair for each layer, or one tensor with an axis L. They may come from
             PyTorch, NumPy or any DLPack source, on the host or on a GPU. They are kept until `close`, and not copied.
+            For a model whose layers differ, or that keeps more than K and V, it is a dict of named `Group`s.
         axes: A letter for each axis: L layers, B pages, N a page's tokens, H heads, 2 for K and V, and last either D, a
             head's elements, or C, its K and then its V. With no pairs, 2 or C, the cache is a latent (MLA).
         model: Any text that names the weights. Peers with another are refused.
-        listen: The UDP "host:port" to take sessions on. Port 0 picks one. Any but loopback needs a key.
-        key: The cluster key, of 16 or more bytes. White space around it is ignored.
         first_layer, first_head: The model's numbers for the first that this rank holds.
         replicas: How many ranks of this worker hold the same heads and layers.
-        dtype: "bf16", "f16", "f32" or "fp8", if the tensors' own type only stands in for it.
+        dtype: "bf16", "f16", "f32" or an 8-bit format such as "float8_e4m3fn", if the tensors' own type only stands in
+            for it. "fp8" stands for whichever 8-bit format the peer has.
+
+    Each of the rest that is not given comes from the environment, where `tcp_port` is KVFABRIC_TCP_PORT.
+
+    Args:
+        listen: The UDP "host:port" to take sessions on. Port 0 picks one. Any but loopback needs a key.
+        advertise: The "host" or "host:port" at which peers reach it, if that is not where it listens.
+        key, key_file: The cluster key, of 16 or more bytes, or a file with it. White space around it is ignored.
         lane: "auto", or the only lane to use.
         require_encryption: Rules out lanes that would carry plain bytes to another host.
-        peer_timeout: The seconds that a peer may stay silent before it counts as gone.
+        peer_timeout: The seconds that a peer may stay silent before it counts as gone, 5 by default.
+        stall_timeout: The seconds that a rail may land nothing before another takes over, 1 by default.
         link_gbps: Paces what this side sends.
         coding: ``auto`` (lossless, while the link is slow), ``off``, ``lossless``, or the lossy ``fp8``.
+        streams: The streams of tcp, or the copying threads of shm.
+        tcp_port: The listener's port for the tcp lane, for a firewall's sake.
+        tcp_rails: Addresses of this host, each a rail to the address at the same place in the peer's list.
+        rdma_devices: The rails of the rdma lane, such as "mlx5_0" or "mlx5_0:1", paired in the same way.
+        rdma_gid_index, rdma_mtu, rdma_traffic_class, rdma_service_level: As docs/rdma.md describes.
     """
 
     address: str | None
-    """Where it listens, with the real port."""
+    """Where peers reach it, with the real port."""
     layout: Layout
+    """Missing if the cache has groups, as is `pages`."""
     pages: int
 
     def __init__(
         self,
         cache: Any,
         *,
-        axes: str,
         model: str,
-        listen: str | None = None,
-        key: bytes | str | None = None,
-        first_layer: int = 0,
-        first_head: int = 0,
+        axes: str | None = None,
+        first_layer: int | None = None,
+        first_head: int | None = None,
         replicas: int = 1,
         dtype: str | None = None,
-        lane: str = "auto",
-        require_encryption: bool = False,
-        peer_timeout: float = 5.0,
+        listen: str | None = None,
+        advertise: str | None = None,
+        key: bytes | str | None = None,
+        key_file: str | os.PathLike[str] | None = None,
+        lane: str | None = None,
+        require_encryption: bool | None = None,
+        peer_timeout: float | None = None,
+        stall_timeout: float | None = None,
         link_gbps: float | None = None,
-        coding: str = "auto",
+        coding: str | None = None,
+        streams: int | None = None,
+        tcp_port: int | None = None,
+        tcp_rails: Sequence[str] | None = None,
+        rdma_devices: Sequence[str] | None = None,
+        rdma_gid_index: int | None = None,
+        rdma_mtu: int | None = None,
+        rdma_traffic_class: int | None = None,
+        rdma_service_level: int | None = None,
     ) -> None:
-        self._registration = Registration(cache)
-        settings = dict(
-            axes=axes,
-            model=model,
-            listen=listen,
-            key=key,
-            first_layer=first_layer,
-            first_head=first_head,
-            replicas=replicas,
-            dtype=dtype,
-            lane=lane,
-            require_encryption=require_encryption,
-            peer_timeout=peer_timeout,
-            link_gbps=link_gbps,
-            coding=coding,
-            paired=self._registration.paired,
-        )
-        given = {name: as_text(value) for name, value in settings.items() if value is not None}
-        self._node = _native.Node(self._registration.capsules, given)
-        layout, self.pages = self._node.layout()
-        self.address, self.layout = self._node.address(), layout_of(layout)
+        # Every keyword is a setting of the same name.
+        given = dict(locals())
+        del given["self"], given["cache"]
+        self._registration = Registration()
+        if isinstance(cache, Mapping):
+            self._node = _native.Node([], export_groups(cache, self._registration), as_settings(given))
+        else:
+            tensors, given["paired"] = self._registration.export_layers(cache)
+            self._node = _native.Node(tensors, [], as_settings(given))
+        self._names = Names(cache if isinstance(cache, Mapping) else None)
+        self.address = self._node.address()
+        if pool := self._node.layout():
+            self.layout = layout_of(pool[0])
+            self.pages = pool[1]
 
     def connect(self, address: str) -> Pending[Peer]:
         """Dials the fabric that listens at "host:port"."""
@@ -91,7 +112,7 @@ class Fabric:
         self,
         to: Peer | Sequence[Peer],
         id: int | str,
-        pages: Iterable[SupportsIndex],
+        pages: Pages,
         tokens: int,
         *,
         timeout: float = 30.0,
@@ -99,10 +120,12 @@ class Fabric:
         """Starts to send `tokens` tokens, which lie in `pages` from position 0, before or while they are computed.
 
         Each of several ranks gets the heads and layers that it holds. Do not reuse the pages until it has ended.
+
+        For a cache of groups, `pages` is a dict with each group's pages or `Table`. One may be left for `extend`.
         """
         return self._send(remotes_of(to), id, pages, tokens, timeout)
 
-    def offer(self, id: int | str, pages: Iterable[SupportsIndex], tokens: int, *, timeout: float = 30.0) -> Sending:
+    def offer(self, id: int | str, pages: Pages, tokens: int, *, timeout: float = 30.0) -> Sending:
         """Like `send`, but to whichever peer, or whichever worker's ranks, ask for `id`."""
         return self._send(None, id, pages, tokens, timeout)
 
@@ -110,7 +133,7 @@ class Fabric:
         self,
         sender: Peer | Sequence[Peer],
         id: int | str,
-        pages: Iterable[SupportsIndex],
+        pages: Pages,
         tokens: int,
         *,
         cached: int = 0,
@@ -120,11 +143,13 @@ class Fabric:
 
         A rank of a worker passes the list from `connect_ranks`, even if it has one entry. The pages are whole only if
         the result is a report. Leave them alone until it has ended.
+
+        For a cache of groups, `pages` is a dict with each group's pages or `Table`, and the sender must have them all.
         """
         self._registration.check()
-        tokens, cached = count("tokens", tokens), count("cached", cached)
-        operation = self._node.receive(remotes_of(sender), handoff_id(id), table(pages), tokens, cached, timeout)
-        return Pending(operation, report_of)
+        location = self._names.to_receive(pages, tokens, cached)
+        operation = self._node.receive(remotes_of(sender), handoff_id(id), location, timeout)
+        return Pending(operation, partial(report_of, self._names), id)
 
     def close(self) -> None:
         """Cancels what is under way, leaves the peers, and lets the tensors go."""
@@ -141,17 +166,27 @@ class Fabric:
         self,
         to: _native.Remote | list[_native.Remote] | None,
         id: int | str,
-        pages: Iterable[SupportsIndex],
+        pages: Pages,
         tokens: int,
         timeout: float,
     ) -> Sending:
         self._registration.check()
-        return Sending(self._node.send(to, handoff_id(id), table(pages), count("tokens", tokens), timeout))
+        try:
+            operation = self._node.send(to, handoff_id(id), self._names.to_send(pages, tokens), timeout)
+        except Error as error:
+            raise with_own_id(error, id) from None
+        return Sending(operation, self._names, id)
+
+
+def as_settings(given: dict[str, object]) -> dict[str, bytes]:
+    return {name: as_text(value) for name, value in given.items() if value is not None}
 
 
 def as_text(value: object) -> bytes:
     if isinstance(value, bytes):
         return value
+    if isinstance(value, list | tuple):
+        return b",".join(map(as_text, value))
     return (str(value).lower() if isinstance(value, bool) else str(value)).encode(errors="surrogateescape")
 
 

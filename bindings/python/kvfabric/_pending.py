@@ -3,13 +3,16 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
-from typing import Any, Generic, SupportsIndex, TypeVar
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from . import _native
-from ._arguments import Stream, count, stream_handle, table
+from ._arguments import Stream, count, stream_handle, with_own_id
+from ._cache import Names, Pages
 from ._loops import until_done
+from .errors import Error
 
 T = TypeVar("T")
 Self = TypeVar("Self")
@@ -26,6 +29,7 @@ class Report:
     """The positions that the receiver lacked and the sender had."""
     nbytes: int
     lane: str
+    """The lane that was chosen. `rails` says whether its standby stepped in."""
     queued: float
     """From the first release until the first slice left."""
     wire: float
@@ -36,10 +40,18 @@ class Report:
     """For the receiver, what the sender passed to `commit`."""
     wire_nbytes: int
     """What `nbytes` took on the wire, which is less where they were coded."""
+    rails: dict[str, int] = field(default_factory=dict, hash=False)
+    """The bytes that each rail carried."""
+    rerouted: int = 0
+    """The bytes that were sent again because their rail went down."""
+    groups: dict[str, range] = field(default_factory=dict, hash=False)
+    """The positions that moved in each of this side's groups."""
 
 
-def report_of(outcome: Any) -> Report:
-    return Report(range(*outcome[0]), *outcome[1:])
+def report_of(names: Names, figures: dict[str, Any]) -> Report:
+    groups = {name: range(*moved) for name, moved in zip(names.groups, figures["groups"], strict=True) if moved}
+    figures.update(tokens=range(*figures["tokens"]), rails=dict(figures["rails"]), groups=groups)
+    return Report(**figures)
 
 
 class Pending(Generic[T]):
@@ -48,8 +60,11 @@ class Pending(Generic[T]):
     It is cancelled when it is dropped, when a `with` block around it ends, or when a task that awaits it is cancelled.
     """
 
-    def __init__(self, operation: _native.Operation, convert: Callable[[Any], T]) -> None:
-        self._operation, self._convert, self._committed = operation, convert, True
+    def __init__(self, operation: _native.Operation, convert: Callable[[Any], T], id: int | str | None = None) -> None:
+        self._operation = operation
+        self._convert = convert
+        self._id = id
+        self._committed = True
 
     def done(self) -> bool:
         """Whether it has ended, well or not. If so, its pages are the caller's again, and `wait` returns at once."""
@@ -61,7 +76,10 @@ class Pending(Generic[T]):
         while not self._operation.wait(min(DEAF_FOR, end - time.monotonic())):
             if not time.monotonic() < end:
                 raise TimeoutError(f"it has not ended within {timeout} s")
-        return self._convert(self._operation.outcome())
+        try:
+            return self._convert(self._operation.outcome())
+        except Error as error:
+            raise with_own_id(error, self._id) from None
 
     def cancel(self, reason: str = "it was cancelled") -> None:
         """Ends it unless it has ended. It returns once nothing touches its pages, which never depends on the peer."""
@@ -88,17 +106,21 @@ class Sending(Pending[Report]):
     On a GPU, `stream` is the one that writes the KV, and nothing goes before it has done what it has queued so far.
     """
 
-    def __init__(self, operation: _native.Operation) -> None:
-        super().__init__(operation, report_of)
+    def __init__(self, operation: _native.Operation, names: Names, id: int | str) -> None:
+        super().__init__(operation, partial(report_of, names), id)
+        self._names = names
         self._committed = False
 
-    def release(self, layer: int, tokens: int = ALL_TOKENS, *, stream: Stream | int = 0) -> None:
-        """Lets the first `tokens` positions of `layer` go: they are written, and will not be written again."""
-        self._operation.release(count("the layer", layer), count("tokens", tokens), stream_handle(stream))
+    def release(self, layer: int | str, tokens: int = ALL_TOKENS, *, stream: Stream | int = 0) -> None:
+        """Lets the first `tokens` positions of `layer` go: they are written, and will not be written again.
 
-    def extend(self, pages: Iterable[SupportsIndex], tokens: int) -> None:
-        """Lengthens the sequence, for prefill that takes its pages chunk by chunk. `pages` is the whole table."""
-        self._operation.extend(table(pages), count("tokens", tokens))
+        A slot waits for a release without `tokens`, and so does a row or an opaque page that goes on past them.
+        """
+        self._operation.release(self._names.layer(layer), count("tokens", tokens), stream_handle(stream))
+
+    def extend(self, pages: Pages, tokens: int) -> None:
+        """Lengthens the sequence, for prefill that takes its pages chunk by chunk. `pages` has the whole tables."""
+        self._operation.extend(self._names.to_send(pages, tokens))
 
     def commit(self, note: bytes = b"", *, stream: Stream | int = 0) -> "Sending":
         """Releases what is left, with a note of up to 64 KiB for the receiver. It gives itself, to wait for."""

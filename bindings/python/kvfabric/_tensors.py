@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _native
 from ._arguments import count
@@ -20,17 +20,26 @@ def allocate(nbytes: int) -> memoryview:
     return memoryview(array).cast("B")
 
 
-class Registration:
-    """The tensors of one fabric, in order, with K and V in turn if they came in pairs."""
+class Export(NamedTuple):
+    capsule: Any
+    format: str | None = None
+    """Of its elements, if the capsule shows them as plain bytes."""
 
-    def __init__(self, cache: Any) -> None:
-        layers = list(cache) if isinstance(cache, list | tuple) else [cache]
-        self.paired = any(isinstance(layer, list | tuple) for layer in layers)
-        if self.paired and not all(isinstance(layer, list | tuple) and len(layer) == 2 for layer in layers):
-            raise TensorError("give every layer as a (K, V) pair, or none")
-        tensors = [tensor for layer in layers for tensor in layer] if self.paired else layers
+
+class Registration:
+    """The tensors of one fabric."""
+
+    def __init__(self) -> None:
         self._storages: dict[int, Any] = {}
-        self.capsules = [self._export(index, tensor) for index, tensor in enumerate(tensors)]
+
+    def export_layers(self, cache: Any) -> tuple[list[Export], bool]:
+        """A pool's tensors in order, and whether they are K and V in turn."""
+        layers = list(cache) if isinstance(cache, list | tuple) else [cache]
+        paired = any(isinstance(layer, list | tuple) for layer in layers)
+        if paired and not all(isinstance(layer, list | tuple) and len(layer) == 2 for layer in layers):
+            raise TensorError("give every layer as a (K, V) pair, or none")
+        tensors = [tensor for layer in layers for tensor in layer] if paired else layers
+        return [self.export(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)], paired
 
     def check(self) -> None:
         """PyTorch can free or move a tensor's memory while the tensor lives on."""
@@ -38,24 +47,24 @@ class Registration:
             raise TensorError("a tensor's memory has been freed or moved since it was registered; make a new fabric")
 
     def forget(self) -> None:
-        self._storages, self.capsules = {}, []
+        self._storages = {}
 
-    def _export(self, index: int, tensor: Any) -> Any:
+    def export(self, title: str, tensor: Any) -> Export:
         if type(tensor).__name__ == "PyCapsule":
-            return tensor
+            return Export(tensor)
         if not hasattr(tensor, "__dlpack__"):
-            raise TensorError(f"tensor {index} is a {type(tensor).__name__}; give one that supports DLPack")
+            raise TensorError(f"{title} is a {type(tensor).__name__}; give one that supports DLPack")
         try:
             if (torch := sys.modules.get("torch")) and isinstance(tensor, torch.Tensor):
                 return self._export_torch(torch, tensor.detach())
             try:
-                return tensor.__dlpack__(max_version=(1, 0), copy=False)
+                return Export(tensor.__dlpack__(max_version=(1, 0), copy=False))
             except TypeError:
-                return tensor.__dlpack__()
+                return Export(tensor.__dlpack__())
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise TensorError(f"tensor {index} cannot be shared: {error}") from error
+            raise TensorError(f"{title} cannot be shared: {error}") from error
 
-    def _export_torch(self, torch: Any, tensor: Any) -> Any:
+    def _export_torch(self, torch: Any, tensor: Any) -> Export:
         storage, size = tensor.untyped_storage(), tensor.element_size()
         if tensor.device.type not in ("cpu", "cuda"):
             raise ValueError(f"it is on {tensor.device}; use the host or a CUDA device")
@@ -69,4 +78,6 @@ class Registration:
             torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
         self._storages[storage.data_ptr()] = storage
         # Not `__dlpack__`, which refuses a tensor on any GPU but the current one.
-        return torch.utils.dlpack.to_dlpack(tensor.view(torch.uint8) if size == 1 else tensor)
+        if size > 1:
+            return Export(torch.utils.dlpack.to_dlpack(tensor))
+        return Export(torch.utils.dlpack.to_dlpack(tensor.view(torch.uint8)), str(tensor.dtype).removeprefix("torch."))

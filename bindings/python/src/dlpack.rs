@@ -35,15 +35,34 @@ const READ_ONLY: u64 = 1;
 const COPIED: u64 = 2;
 
 /// A tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Element {
     pub(crate) bits: usize,
-    /// Its name as a setting, if it is a type that KV comes in.
-    pub(crate) dtype: Option<&'static str>,
+    /// The name of its format.
+    pub(crate) name: String,
 }
 
-pub(crate) fn read(index: usize, capsule: &Bound<PyCapsule>) -> Result<(Tensor, Element)> {
-    let refuse = |what: &str| Err(Kind::Tensor.because(format!("tensor {index} {what}")));
+/// By their type codes, from 7 on.
+const FLOAT8: [&str; 8] = ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"];
+
+fn name_of(tensor: &DlTensor) -> String {
+    let bits = tensor.type_bits;
+    match (tensor.type_code, bits, tensor.type_lanes) {
+        (0, _, 1) => format!("int{bits}"),
+        (1, _, 1) => format!("uint{bits}"),
+        (2, 16 | 32, 1) => format!("f{bits}"),
+        (2, 64, 1) => "float64".into(),
+        (4, 16, 1) => "bf16".into(),
+        (6, 8, 1) => "bool".into(),
+        (code @ 7..=14, 8, 1) => format!("float8_{}", FLOAT8[usize::from(code) - 7]),
+        (17, 4, 2) => "float4_e2m1fn_x2".into(),
+        (code, _, lanes) => format!("DLPack type {code} of {lanes} x {bits} bits"),
+    }
+}
+
+/// `title` is what a message calls the tensor.
+pub(crate) fn read(title: &str, capsule: &Bound<PyCapsule>) -> Result<(Tensor, Element)> {
+    let refuse = |what: &str| Err(Kind::Tensor.because(format!("{title} {what}")));
     let tensor = if let Ok(pointer) = capsule.pointer_checked(Some(c"dltensor_versioned")) {
         // SAFETY: a capsule of this name holds this struct, whose version and flags stay in place in every version.
         let managed = unsafe { pointer.cast::<Versioned>().as_ref() };
@@ -66,13 +85,6 @@ pub(crate) fn read(index: usize, capsule: &Bound<PyCapsule>) -> Result<(Tensor, 
         other => return refuse(&format!("is on a device of DLPack type {other}; use the host or a CUDA device")),
     };
     let bits = usize::from(tensor.type_bits) * usize::from(tensor.type_lanes);
-    let dtype = match (tensor.type_code, bits) {
-        (2, 16) => Some("f16"),
-        (2, 32) => Some("f32"),
-        (4, 16) => Some("bf16"),
-        (_, 8) => Some("fp8"),
-        _ => None,
-    };
     let numbers = |first: *const i64| {
         // SAFETY: each array that is there has `ndim` numbers.
         (!first.is_null() && tensor.ndim > 0)
@@ -80,5 +92,5 @@ pub(crate) fn read(index: usize, capsule: &Bound<PyCapsule>) -> Result<(Tensor, 
     };
     let address = if tensor.data == 0 { 0 } else { tensor.data + tensor.byte_offset as usize };
     let (shape, strides) = (numbers(tensor.shape).unwrap_or_default(), numbers(tensor.strides));
-    Ok((Tensor { address, device, shape, strides }, Element { bits, dtype }))
+    Ok((Tensor { address, device, shape, strides }, Element { bits, name: name_of(tensor) }))
 }

@@ -1,5 +1,6 @@
 //! `kvfabric._native`, beneath the Python package. `kvfabric/_native.pyi` states its types.
 
+mod cache;
 mod dlpack;
 mod node;
 mod operation;

@@ -2,11 +2,15 @@
 
 use std::collections::HashMap;
 
-use kvfabric::{HandoffId, Layout};
-use kvfabric_handles::{self as handles, Config, Kind, Sequence, To};
-use pyo3::{prelude::*, types::PyCapsule};
+use kvfabric::{HandoffId, Layout, Rail};
+use kvfabric_handles::{self as handles, To};
+use pyo3::prelude::*;
 
-use crate::{Detached, Result, dlpack, operation::Operation};
+use crate::{
+    Detached, Result,
+    cache::{Export, Group, Pages, Registration},
+    operation::Operation,
+};
 
 #[pyclass(frozen)]
 pub(crate) struct Allocation(Detached<handles::Allocation>);
@@ -44,36 +48,25 @@ impl Peers {
 #[pymethods]
 impl Node {
     #[new]
-    fn new(py: Python, capsules: Vec<Bound<PyCapsule>>, settings: HashMap<String, Vec<u8>>) -> Result<Self> {
-        let (mut config, mut first) = (Config::default(), None);
-        for (index, capsule) in capsules.iter().enumerate() {
-            let (tensor, element) = dlpack::read(index, capsule)?;
-            if *first.get_or_insert(element) != element {
-                return Err(Kind::Tensor.because(format!("tensor {index} differs from the first in dtype")).into());
-            }
-            config.tensors.push(tensor);
+    fn new(py: Python, tensors: Vec<Export>, groups: Vec<Group>, settings: HashMap<String, Vec<u8>>) -> Result<Self> {
+        let mut registration = Registration::default();
+        settings.iter().try_for_each(|(name, value)| registration.config.set(name, value))?;
+        if groups.is_empty() {
+            let dtype = settings.get("dtype").map(|name| String::from_utf8_lossy(name));
+            registration.add_pool(tensors, dtype.as_deref())?;
         }
-        let element = first.ok_or_else(|| Kind::Tensor.because("there is no tensor; give one for each layer"))?;
-        let dtype = settings.get("dtype").map(Vec::as_slice).or(element.dtype.map(str::as_bytes));
-        let fits =
-            |dtype: &&[u8]| matches!((*dtype, element.bits), (b"bf16" | b"f16", 16) | (b"f32", 32) | (b"fp8", 8));
-        let Some(dtype) = dtype.filter(fits) else {
-            let cure = "use bf16, f16, f32 or an 8-bit type, or name one of that size as the dtype";
-            return Err(Kind::Tensor.because(format!("the {}-bit elements do not fit; {cure}", element.bits)).into());
-        };
-        config.set("dtype", dtype)?;
-        settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
-        let owner: Vec<_> = capsules.into_iter().map(Bound::unbind).collect();
-        // SAFETY: each capsule keeps its tensor.
-        Ok(Self(py.detach(|| unsafe { config.start(owner) })?.into()))
+        groups.into_iter().try_for_each(|group| registration.add_group(group))?;
+        let Registration { config, capsules } = registration;
+        // SAFETY: each capsule keeps its tensor. Which pages it reuses is the caller's word, as it is for its kernels.
+        Ok(Self(py.detach(|| unsafe { config.start(capsules) })?.into()))
     }
 
     fn address(&self) -> Result<Option<String>> {
         Ok(self.0.address()?.map(|address| address.to_string()))
     }
 
-    fn layout(&self) -> Result<(Described, usize)> {
-        Ok(self.0.layout().map(|(layout, pages)| (describe(&layout), pages))?)
+    fn layout(&self) -> Result<Option<(Described, usize)>> {
+        Ok(self.0.layout()?.map(|(layout, pages)| (describe(&layout), pages)))
     }
 
     fn connect(&self, py: Python, address: &str) -> Result<Operation> {
@@ -88,23 +81,13 @@ impl Node {
         Ok(self.0.accept()?.into())
     }
 
-    fn send(&self, to: Option<Peers>, id: u128, pages: Vec<u32>, tokens: usize, timeout: f64) -> Result<Operation> {
-        let sequence = Sequence { pages: &pages, tokens };
-        let send = |to: Option<To>| self.0.send(to, id, sequence, timeout);
+    fn send(&self, to: Option<Peers>, id: u128, pages: Pages, timeout: f64) -> Result<Operation> {
+        let send = |to: Option<To>| self.0.send(to, id, pages.location(), timeout);
         Ok(to.map_or_else(|| send(None), |peers| peers.with(|to| send(Some(to))))?.into())
     }
 
-    fn receive(
-        &self,
-        peers: Peers,
-        id: u128,
-        pages: Vec<u32>,
-        tokens: usize,
-        cached: usize,
-        timeout: f64,
-    ) -> Result<Operation> {
-        let sequence = Sequence { pages: &pages, tokens };
-        Ok(peers.with(|from| self.0.receive(from, id, sequence, cached, timeout))?.into())
+    fn receive(&self, peers: Peers, id: u128, pages: Pages, timeout: f64) -> Result<Operation> {
+        Ok(peers.with(|from| self.0.receive(from, id, pages.location(), timeout))?.into())
     }
 
     fn close(&self, py: Python) {
@@ -112,23 +95,42 @@ impl Node {
     }
 }
 
-/// Layers and heads as first and end, then head size, dtype, tokens in a page and bytes in a token.
-type Described = ((usize, usize), (usize, usize), usize, String, usize, usize);
+/// Layers and heads as first and end, then head size, dtype, tokens in a page bytes in a token, and exact format.
+type Described = ((usize, usize), (usize, usize), usize, String, usize, usize, Option<String>);
 
 fn describe(layout: &Layout) -> Described {
     let [layers, heads] = [layout.layer_range(), layout.head_range()].map(|range| (range.start, range.end));
-    (layers, heads, layout.head_dim, layout.dtype.to_string(), layout.block_tokens, layout.token_bytes())
+    let format = layout.format.map(String::from);
+    (layers, heads, layout.head_dim, layout.dtype.to_string(), layout.block_tokens, layout.token_bytes(), format)
 }
+
+/// Name, up, standby, description, and the bytes sent and received.
+type DescribedRail = (String, bool, bool, String, u64, u64);
 
 #[pyclass(frozen)]
 pub(crate) struct Remote(pub(crate) Detached<handles::Remote>);
 
 #[pymethods]
 impl Remote {
-    /// Its address, its lane, a line about that, and its layout.
-    fn facts(&self) -> Result<(String, String, String, Described)> {
+    /// Its address, its lane, a line about that, and its layout if it has one.
+    fn facts(&self) -> Result<(String, String, String, Option<Described>)> {
         let peer = self.0.peer()?;
-        Ok((peer.address().to_string(), peer.lane().into(), peer.describe().into(), describe(peer.layout())))
+        let layout = (peer.layout().heads > 0).then(|| describe(peer.layout()));
+        Ok((peer.address().to_string(), peer.lane().into(), peer.describe().into(), layout))
+    }
+
+    fn rails(&self) -> Result<Vec<DescribedRail>> {
+        let describe =
+            |rail: Rail| (rail.name, rail.up, rail.standby, rail.description, rail.sent_bytes, rail.received_bytes);
+        Ok(self.0.peer()?.rails().into_iter().map(describe).collect())
+    }
+
+    fn handoff_bytes(&self, tokens: usize) -> Result<usize> {
+        Ok(self.0.peer()?.handoff_bytes(tokens))
+    }
+
+    fn renew(&self, id: u128) -> Result<()> {
+        Ok(self.0.peer().map(|peer| peer.renew(HandoffId(id)))?)
     }
 
     fn check(&self) -> Result<()> {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use kvfabric_handles::{self as handles, Kind, Outcome, Sequence};
+use kvfabric::Report;
+use kvfabric_handles::{self as handles, Kind, Outcome};
 use pyo3::{IntoPyObjectExt, prelude::*};
 
-use crate::{Detached, Raised, Result, node::Remote};
+use crate::{Detached, Raised, Result, cache::Pages, node::Remote};
 
 #[pyclass(frozen)]
 pub(crate) struct Bell(handles::Bell);
@@ -19,6 +20,40 @@ impl Bell {
 
     fn fileno(&self) -> i32 {
         self.0.descriptor()
+    }
+}
+
+/// A report, as a dictionary.
+#[derive(IntoPyObject)]
+struct Figures<'a> {
+    tokens: (usize, usize),
+    groups: Vec<Option<(usize, usize)>>,
+    nbytes: usize,
+    wire_nbytes: usize,
+    lane: &'a str,
+    rails: Vec<(&'a str, usize)>,
+    rerouted: usize,
+    queued: f64,
+    wire: f64,
+    exposed: f64,
+    note: &'a [u8],
+}
+
+impl<'a> Figures<'a> {
+    fn new(report: &'a Report, note: &'a [u8]) -> Self {
+        Self {
+            tokens: (report.tokens.start, report.tokens.end),
+            groups: report.groups.iter().map(|moved| moved.as_ref().map(|moved| (moved.start, moved.end))).collect(),
+            nbytes: report.bytes,
+            wire_nbytes: report.wire_bytes,
+            lane: &report.lane,
+            rails: report.rails.iter().map(|(name, bytes)| (&**name, *bytes)).collect(),
+            rerouted: report.rerouted,
+            queued: report.queued.as_secs_f64(),
+            wire: report.wire.as_secs_f64(),
+            exposed: report.exposed.as_secs_f64(),
+            note,
+        }
     }
 }
 
@@ -48,13 +83,7 @@ impl Operation {
             Outcome::Peers(all) => {
                 all.into_iter().map(|remote| Remote(remote.into())).collect::<Vec<_>>().into_py_any(py)
             }
-            Outcome::Handoff(landed) => {
-                let (report, note) = &*landed;
-                let [queued, wire, exposed] =
-                    [report.queued, report.wire, report.exposed].map(|time| time.as_secs_f64());
-                let tokens = (report.tokens.start, report.tokens.end);
-                (tokens, report.bytes, &*report.lane, queued, wire, exposed, note, report.wire_bytes).into_py_any(py)
-            }
+            Outcome::Handoff(landed) => Figures::new(&landed.0, &landed.1).into_py_any(py),
         }
     }
 
@@ -72,8 +101,8 @@ impl Operation {
         Ok(unsafe { self.0.release(layer, end, stream as _) }?)
     }
 
-    fn extend(&self, pages: Vec<u32>, tokens: usize) -> Result<()> {
-        Ok(self.0.extend(Sequence { pages: &pages, tokens })?)
+    fn extend(&self, pages: Pages) -> Result<()> {
+        Ok(self.0.extend(pages.location())?)
     }
 
     fn commit(&self, note: &[u8], stream: usize) -> Result<()> {

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import Pair
+from conftest import Pair, noise, start
 
 import kvfabric
 
@@ -109,6 +109,23 @@ threading.Thread(target=receiving.wait, daemon=True).start()
 """
     ended = subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, capture_output=True, timeout=60)
     assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+def test_an_error_gives_the_callers_own_id(pair):
+    sending = pair.a.offer("request 7", [0], 4)
+    with pytest.raises(kvfabric.ArgumentError, match="^hand-off 'request 7' is under way"):
+        pair.a.offer("request 7", [1], 4)
+    pair.to_a.decline("request 7", "no room")
+    with pytest.raises(kvfabric.AbortedError, match="^the receiver ended hand-off 'request 7': no room$"):
+        sending.wait()
+
+
+def test_a_second_receiver_of_a_taken_offer_hears_at_once(pair):
+    sending = pair.a.offer("once", [0], 4).commit()
+    pair.b.receive([pair.to_a], "once", [0], 4).wait()
+    sending.wait()
+    with start(noise()) as second, pytest.raises(kvfabric.AbortedError, match="another receiver has taken"):
+        second.receive(second.connect(pair.a.address).wait(), "once", [0], 4, timeout=600).wait(60)
 
 
 def test_a_peer_describes_itself_and_estimates_its_link(pair):

@@ -81,6 +81,18 @@ def test_a_tensor_is_kept_while_registered_and_let_go_at_close():
     other.close()
 
 
+@pytest.mark.parametrize("other", ["float8_e5m2", "float8_e4m3fnuz", "int8", "uint8"])
+@pytest.mark.parametrize("dtype", [None, "fp8"])
+def test_two_8_bit_formats_are_refused_by_name(other, dtype):
+    torch = need("torch")
+    source, target = (torch.zeros(2, 4, 8).to(getattr(torch, name)) for name in ("float8_e4m3fn", other))
+    cause = rf"\({other} here, float8_e4m3fn there\)"
+    with start(source, "BND", dtype=dtype) as sender, start(target, "BND") as receiver:
+        assert (sender.layout.dtype, sender.layout.format) == ("fp8", "float8_e4m3fn")
+        with pytest.raises(kvfabric.MismatchError, match=cause):
+            receiver.connect(sender.address).wait()
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn"])
 def test_pytorch_fills_numpy_bit_for_bit(dtype):
     torch = need("torch")
