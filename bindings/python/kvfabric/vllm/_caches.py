@@ -1,141 +1,221 @@
-"""One rank's cache tensors, as fabrics. Groups that lie in the same memory share one."""
+"""One rank's cache tensors as a fabric. Where vLLM keeps some in host memory, each device has its own."""
 
-import os
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
-from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 
+from .. import _cache
+from .._cache import POOL_GROUP, Stripe, Table
 from .._fabric import Fabric
-from .._peer import Peer
-from .._pending import Pending
-from ..errors import ArgumentError, Error
+from ..errors import ArgumentError
 from ._groups import Group
-from ._messages import Link
-from ._mirror import Mirror
+from ._layer import Layer
+from ._messages import Blocks, Chunk
+from ._mirror import add_mirrors
+from ._peers import Peers
+from ._planes import Place, planes_of
 from ._settings import Settings
 
-# Where a stage's layers cannot be numbered among the model's, each stage gets a range of this size.
-STAGE_SPAN = 1024
-# The tokens by which a link's rate is read from the fabric's estimate.
-YARDSTICK = 1 << 14
-
 
 @dataclass
-class Store:
-    fabric: Fabric
-    mirror: Mirror | None
-    groups: int = 0
-    callers: list[Peer] = field(default_factory=list)
-    next_caller: Pending[Peer] | None = None
-    meetings: dict[tuple[str, ...], Pending[list[Peer]]] = field(default_factory=dict)
+class Paging:
+    """How one group's blocks become the fabric's pages."""
 
-    def meet(self, addresses: tuple[str, ...]) -> Pending[list[Peer]]:
-        if not (known := self.meetings.get(addresses)) or not is_usable(known):
-            self.meetings = {to: meeting for to, meeting in self.meetings.items() if is_usable(meeting)}
-            self.meetings[addresses] = self.fabric.connect_ranks(addresses)
-        return self.meetings[addresses]
-
-    def links(self) -> dict[str, Link]:
-        self.next_caller = self.next_caller or self.fabric.accept()
-        while self.next_caller.done():
-            self.callers.append(self.next_caller.wait())
-            self.next_caller = self.fabric.accept()
-        links = {peer: link for peer in self.callers if (link := self.link(peer))}
-        self.callers = list(links)
-        return {peer.address: link for peer, link in links.items()}
-
-    def link(self, peer: Peer) -> Link | None:
-        ours, theirs = self.fabric.layout, peer.layout
-        share = len(set(ours.layers) & set(theirs.layers)) * len(set(ours.heads) & set(theirs.heads))
-        token_bytes = self.groups * ours.token_bytes * share // (len(ours.layers) * len(ours.heads))
-        try:
-            wait = peer.estimate(0)
-            return Link(peer.lane, wait, max(0.0, peer.estimate(YARDSTICK * token_bytes) - wait) / YARDSTICK)
-        except Error:
-            return None
-
-
-def is_usable(meeting: Pending[list[Peer]]) -> bool:
-    try:
-        return not meeting.done() or all(peer.alive for peer in meeting.wait())
-    except Error:
-        return False
-
-
-@dataclass
-class Cache:
-    """One group's layers on this rank."""
-
-    index: int
-    layers: list[str]
-    store: Store
+    name: str
+    """The fabric's name for the group."""
+    group: Group
+    layers: list[Layer]
     split: int
-    """An attention kernel may cut each of vLLM's blocks into this many pages."""
+    """The pages in each of vLLM's blocks."""
+    stripe: Stripe
 
-    def pages(self, table: list[int]) -> list[int]:
-        return table if self.split == 1 else [self.split * block + at for block in table for at in range(self.split)]
+    @property
+    def page_tokens(self) -> int:
+        return self.group.block_tokens // self.split
 
-    def pages_between(self, table: list[int], start: int, end: int) -> list[int]:
-        """Without vLLM's null block."""
-        size = self.store.fabric.layout.block_tokens
-        return [page for page in self.pages(table)[start // size : -(-end // size)] if page >= self.split]
+    def pages(self, blocks: list[int]) -> list[int]:
+        if self.split == 1:
+            return blocks
+        return [self.split * block + part for block in blocks for part in range(self.split)]
+
+    def held_before(self, position: int) -> int:
+        """How many of the earlier positions this rank holds."""
+        tokens, ranks, rank = self.stripe
+        rounds, rest = divmod(position, tokens * ranks)
+        return rounds * tokens + min(max(rest - rank * tokens, 0), tokens)
+
+    def pages_between(self, blocks: list[int], start: int, end: int) -> list[int]:
+        if start >= end:
+            return []
+        first = self.held_before(start) // self.page_tokens
+        return self.pages(blocks)[first : -(-self.held_before(end) // self.page_tokens)]
 
 
-def register(config: Any, settings: Settings, groups: list[Group], tensors: dict[str, Any]) -> list[Cache]:
+class Cache:
+    """The layers on one device. The fabric knows each by its place in `layers`."""
+
+    def __init__(self, config: Any, settings: Settings, place: Place, layers: list[Layer]) -> None:
+        add_mirrors(layers)
+        self.layers = layers
+        self.pagings: list[Paging] = []
+        for group in {layer.group.index: layer.group for layer in layers}.values():
+            members = [layer for layer in layers if layer.group is group]
+            stripe = Stripe(config.parallel_config.cp_kv_cache_interleave_size, group.turns, place.turn % group.turns)
+            first = members[0]
+            split = 1 if group.is_slot else first.spec.num_states // first.tensor.shape[2]
+            self.pagings.append(Paging(str(group.index), group, members, split, stripe))
+        self.fabric = self.start(config, settings, place)
+        self.peers = Peers(self.fabric)
+
+    def start(self, config: Any, settings: Settings, place: Place) -> Fabric:
+        planes = {layer.name: planes_of(layer, config, place) for layer in self.layers}
+        options: dict[str, Any] = settings.of_fabric | {"model": model_name(config, settings)}
+        if is_pool(self.layers, planes):
+            # As a pool, it can also meet a connector that speaks protocol 1.0.
+            self.pagings[0].name = POOL_GROUP
+            first = self.layers[0]
+            plane = next(iter(planes[first.name].values()))
+            options |= {"first_layer": first.number, "first_head": plane.first_head, "replicas": plane.replicas}
+            tensors = [layer.halves if layer.has_halves else layer.tensor for layer in self.layers]
+            return Fabric(tensors, axes="BHND", **options)
+        groups = {}
+        for paging in self.pagings:
+            is_paged = not paging.group.is_slot
+            groups[paging.name] = _cache.Group(
+                {layer.shared_name: planes[layer.name] for layer in paging.layers},
+                block_tokens=paging.page_tokens if is_paged else None,
+                stripe=paging.stripe if is_paged else None,
+            )
+        return Fabric(groups, **options)
+
+    def tables(self, groups: dict[int, Blocks]) -> dict[str, Table]:
+        tables = {}
+        for paging in self.pagings:
+            blocks = groups.get(paging.group.index, Blocks())
+            needed = range(blocks.needed_from, blocks.end)
+            tables[paging.name] = Table(paging.pages(blocks.ids), tokens=blocks.end, start=blocks.start, needed=needed)
+        return tables
+
+    def token_bytes(self) -> int:
+        """What each further token adds."""
+        paged = [(paging, layer) for paging in self.pagings if not paging.group.is_slot for layer in paging.layers]
+        return int(sum(layer.tensor[0].nbytes * paging.split // paging.group.span for paging, layer in paged))
+
+    @torch.inference_mode()
+    def unpack(self, place: int, chunk: Chunk) -> None:
+        """Brings what a step has written of one layer into its mirror, if it has one."""
+        layer = self.layers[place]
+        if layer.mirror and (blocks := chunk.groups.get(layer.group.index)):
+            paging = next(paging for paging in self.pagings if paging.group is layer.group)
+            layer.mirror.unpack(paging.pages_between(blocks.ids, max(chunk.start, blocks.start), chunk.end))
+
+    @torch.inference_mode()
+    def pack(self, paging: Paging, blocks: Blocks) -> None:
+        """Brings what has landed in a group's mirrors into vLLM's cache."""
+        if mirrors := [layer.mirror for layer in paging.layers if layer.mirror]:
+            pages = paging.pages_between(blocks.ids, blocks.start, len(blocks.ids) * paging.group.span)
+            for mirror in mirrors:
+                mirror.pack(pages if blocks.start < blocks.end else [])
+
+    def zero_tails(self, groups: dict[int, Blocks], needed: bool) -> None:
+        """vLLM leaves a loaded block as it was. Past the last token, another group's bytes could then read as NaN."""
+        for paging in self.pagings:
+            blocks = groups.get(paging.group.index, Blocks())
+            if needed and not paging.group.is_slot and blocks.start < blocks.end:
+                self.zero(paging, blocks.ids, range(blocks.end, len(blocks.ids) * paging.group.span))
+
+    @torch.inference_mode()
+    def zero(self, paging: Paging, blocks: list[int], positions: range) -> None:
+        """Zeroes the rows and the opaque pages that lie wholly within these positions."""
+        start = paging.held_before(positions.start)
+        end = paging.held_before(positions.stop)
+        pages = paging.pages(blocks)
+        for layer in paging.layers:
+            tensor = layer.mirror.plain if layer.mirror else layer.tensor
+            units = tensor.shape[-2] if layer.has_rows else 1
+            first = -(-start * units // paging.page_tokens)
+            last = end * units // paging.page_tokens
+            for page in range(first // units, -(-last // units)):
+                rows = slice(max(first - page * units, 0), last - page * units) if layer.has_rows else slice(None)
+                tensor[pages[page], ..., rows, :].zero_()
+
+
+def register(
+    config: Any, settings: Settings, place: Place, groups: list[Group], tensors: dict[str, Any]
+) -> list[Cache]:
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
-        raise ArgumentError(
-            f"the kvfabric connector runs on CUDA and on the CPU, but not on {current_platform.device_name}"
-        )
-    stores: dict[object, Store] = {}
-    caches = []
-    for index, group in enumerate(groups):
-        if not (names := sorted(group.layers, key=lambda name: (extract_layer_index(name), name))):
+        raise ArgumentError(f"kvfabric reaches CUDA and host memory, but not that of {current_platform.device_name}")
+    layers = [layer for group in groups for layer in layers_of(config, group, tensors)]
+    # Peers know a layer by its number, as in a pool, unless another cache or a draft's layer could have it too.
+    uses = Counter(layer.number for layer in layers)
+    by_device: dict[Any, list[Layer]] = {}
+    for layer in layers:
+        if layer.number is not None and uses[layer.number] == 1 and not has_draft(config):
+            layer.shared_name = str(layer.number)
+        by_device.setdefault(layer.tensor.device, []).append(layer)
+    return [Cache(config, settings.for_device(index), place, some) for index, some in enumerate(by_device.values())]
+
+
+def layers_of(config: Any, group: Group, tensors: dict[str, Any]) -> list[Layer]:
+    """In the order in which they run."""
+    modules = config.compilation_config.static_forward_context
+    layers = []
+    for name, spec in group.specs.items():
+        if name not in tensors or getattr(modules.get(name), "kv_sharing_target_layer_name", None):
             continue
-        # MLA's cache has no axis of heads.
-        layers = [tensor.unsqueeze(1) if tensor.dim() == 3 else tensor for tensor in map(tensors.__getitem__, names)]
-        place = tuple((tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in layers)
-        if place not in stores:
-            attention = config.compilation_config.static_forward_context[names[0]]
-            mirror = Mirror(layers, attention) if current_platform.is_cpu() and not group.latent else None
-            stores[place] = Store(start(config, settings, groups, group, mirror.tensors if mirror else layers), mirror)
-        stores[place].groups += 1
-        caches.append(Cache(index, names, stores[place], group.block_tokens // layers[0].shape[2]))
-    return caches
+        # MLA's cache may come with no axis of heads.
+        tensor = tensors[name].unsqueeze(1) if tensors[name].dim() == 3 else tensors[name]
+        if tensor.dim() != 4:
+            raise ArgumentError(f"the cache of {name} has the shape {list(tensor.shape)}, and not [B, H, N, C]")
+        layer = Layer(name, spec, modules.get(name), group, tensor, shared_name=name)
+        layer.is_draft = has_draft(config) and not is_of_target(layer, config)
+        layers.append(layer)
+    return sorted(layers, key=lambda layer: (layer.is_draft, layer.number or 0, layer.name))
 
 
-def start(config: Any, settings: Settings, groups: list[Group], group: Group, tensors: list[Any]) -> Fabric:
-    parallel, stage = config.parallel_config, get_pp_group()
-    if current_platform.is_cpu() and tensors[0].element_size() == 1:
-        raise ArgumentError("on the CPU, the kvfabric connector cannot move an fp8 KV cache")
-    # Each fact that the two servers must share, and that a layout does not show.
-    model = f"vLLM: {settings.model or config.model_config.model}, KV dtype {config.cache_config.cache_dtype}"
-    first_layer, end = config.model_config.get_layers_start_end_indices(parallel)
-    if len(groups) > 1:
-        model += f", windows {[group.window or 0 for group in groups]}, {stage.world_size} pipeline stages"
-        first_layer = stage.rank_in_group * STAGE_SPAN
-    elif not stage.is_last_rank and len(tensors) != end - first_layer:
-        raise ArgumentError("with pipeline stages, the kvfabric connector needs one KV cache in every layer")
-    shards = 1 if group.latent else config.model_config.get_total_num_kv_heads()
-    replicas = max(1, parallel.tensor_parallel_size // shards)
-    return Fabric(
-        tensors,
-        axes="BHNC" if group.halves else "BHND",
-        model=model,
-        listen=settings.listen(),
-        key=os.environ.get("KVFABRIC_KEY"),
-        first_layer=first_layer,
-        first_head=get_tensor_model_parallel_rank() // replicas * tensors[0].shape[1],
-        replicas=replicas,
-        lane=settings.lane,
-        require_encryption=settings.require_encryption,
-        peer_timeout=settings.peer_timeout,
-        link_gbps=settings.link_gbps or None,
-        coding=settings.coding,
-    )
+def has_draft(config: Any) -> bool:
+    """Whether a draft model has weights, and so may have layers in the cache."""
+    speculation = config.speculative_config
+    return bool(speculation) and not any(word in speculation.method for word in ("ngram", "suffix", "custom"))
+
+
+def is_of_target(layer: Layer, config: Any) -> bool:
+    """A draft's layers have a prefix of their own, or numbers that go on from the target's."""
+    is_apart = any(word in layer.stack for word in ("draft", "mtp"))
+    return not is_apart and (layer.number or 0) < config.model_config.get_total_num_hidden_layers()
+
+
+def is_pool(layers: list[Layer], planes: dict[str, dict[str, _cache.Plane]]) -> bool:
+    """Whether they are one group of consecutive layers with the same plain K and V."""
+
+    def shape(layer: Layer) -> object:
+        shares = [(name, plane.dtype, plane.first_head, plane.replicas) for name, plane in planes[layer.name].items()]
+        return layer.group.index, layer.tensor.shape, layer.tensor.stride(), layer.tensor.dtype, shares
+
+    first = layers[0]
+    is_plain = all(layer.is_dense and shape(layer) == shape(first) for layer in layers)
+    in_order = all(layer.shared_name == str((first.number or 0) + index) for index, layer in enumerate(layers))
+    has_format = any(plane.dtype for plane in planes[first.name].values())
+    return is_plain and in_order and not has_format and first.group.turns == 1
+
+
+def model_name(config: Any, settings: Settings) -> str:
+    """Each fact that the two servers must share, and that their planes do not show."""
+    model = config.model_config.model
+    name = f"vLLM: {settings.model or model}, KV dtype {config.cache_config.cache_dtype}"
+    if (window_dtype := getattr(config.cache_config, "sliding_window_cache_dtype", None)) not in (None, "auto"):
+        name += f", window dtype {window_dtype}"
+    if has_draft(config):
+        speculation = config.speculative_config
+        draft = speculation.draft_model_config
+        weights = settings.draft_model or ("its own" if draft.model == model else f"{draft.model}@{draft.revision}")
+        taps = getattr(draft.hf_config, "eagle_aux_hidden_state_layer_ids", None)
+        dtype = speculation.kv_cache_dtype or config.cache_config.cache_dtype
+        name += f", draft {speculation.method} of {weights} with KV dtype {dtype}, from layers {taps}"
+    return name
 
 
 def current_stream() -> int:

@@ -1,8 +1,7 @@
 """vLLM's calls, passed on to the parts that answer them. vLLM makes one in its scheduler, and one in each worker."""
 
 import time
-from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -10,24 +9,31 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.logger import init_logger
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
-from . import _groups, _params
-from ._caches import Cache, register
+from . import _groups, _params, _versions
 from ._loads import Loads
 from ._messages import Link, News, Orders, Rank
-from ._offers import Offers
-from ._receiver import Receiver
-from ._sender import Sender
+from ._offers import Offers, Prefill
+from ._receiver import Ended
 from ._settings import Settings
 from ._stats import Metrics, Stats
+from ._worker import Worker
 
+logger = init_logger("vllm.kvfabric")
 FINISHED_WELL = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+# These lanes copy the cache out, and so neither export nor register its memory.
+COPYING_LANES = ("tcp", "quic")
 
 
 class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
-    """A prefill server offers each prompt's KV while it computes it, and a decode server's ranks gather it."""
+    """A prefill server offers each prompt's KV while it computes it, and a decode server's ranks gather it.
+
+    It never asks for piecewise CUDA graphs. By vLLM's default, prompts run in those anyway, and only decode steps in
+    full ones. A layer that makes no call is sent when its step ends.
+    """
 
     _cache_hit_source = CacheHitSource.P2P
 
@@ -36,16 +42,28 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         self.settings = Settings.read(self._kv_transfer_config.kv_connector_extra_config)
         self.groups = _groups.read(vllm_config, kv_cache_config)
         # In the scheduler.
-        self.offers, self.loads = Offers(self.groups), Loads(self.groups)
         self.ranks: list[Rank] = []
         self.links: dict[str, dict[str, Link]] = {}
         # In a worker.
-        self.caches: list[Cache] = []
-        self.stats, self.news = Stats(), News()
+        self.worker: Worker | None = None
+        self.tensors: dict[str, Any] = {}
+        self.stats = Stats()
+        self.news = News()
+        self.ended: list[Ended] = []
 
     @classmethod
-    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        return Settings.read(extra_config).layerwise
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        """Head-major pages make each head of a page one run, so that unlike ranks move kilobytes at a time."""
+        return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """Only vLLM versions that have these flags ask. `cuda-ipc` cannot export CUDA virtual memory."""
+        from vllm.config.kv_transfer import KVCacheAccess
+
+        if Settings.read(kv_transfer_config.kv_connector_extra_config).value("lane") in COPYING_LANES:
+            return KVCacheAccess.IN_PROCESS
+        return KVCacheAccess.REGISTERS | KVCacheAccess.LEGACY_IPC
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -55,31 +73,57 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
     def build_prom_metrics(cls, *arguments: Any) -> Metrics:
         return Metrics(*arguments)
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @property
+    def supports_load_range(self) -> bool:
+        return all(group.keeps_every_token for group in self.groups)
+
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """A load always brings the state, so attention may hit further than the state does. A window may not lag."""
+        return all(group.keeps_every_token or group.is_slot for group in self.groups)
+
     # The scheduler's calls
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self.offers = Offers(self._vllm_config, self._kv_cache_config, self.groups, kv_cache_manager)
+        self.loads = Loads(self._vllm_config, self.groups, kv_cache_manager)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Rank]) -> None:
         self.ranks = [metadata[place] for place in sorted(metadata)]
+        self.links = {}
 
     def on_new_request(self, request: Any) -> None:
         self.offers.add(request)
         self.loads.add(request)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self.loads.wanted(request, num_computed_tokens)
-        return tokens, tokens > 0
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """vLLM does not zero these groups' new blocks, which would race with the load."""
+        return tuple(group.index for group in self.groups)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self.loads.start(request, blocks, num_external_tokens)
 
+    def update_state_after_alloc_for_range(self, request: Any, blocks: Any, load_range: Any) -> None:
+        self.loads.start(request, blocks, load_range.num_tokens, load_range.start_token)
+
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        orders = self.loads.plan()
-        self.offers.plan(scheduler_output, self._kv_cache_manager, orders)
+        orders = self.loads.plan(scheduler_output)
+        self.offers.plan(scheduler_output, orders)
         return orders
 
     def update_connector_output(self, connector_output: Any) -> None:
         if news := connector_output.kv_connector_worker_meta:
-            self.offers.hear(news.offers_ended, len(self.ranks), self._kv_cache_manager.block_pool)
-            self.loads.hear(news.loads_ended, len(self.ranks))
+            self.offers.hear(news)
+            self.loads.hear(news)
             self.links |= news.links
 
     def has_pending_block_frees(self) -> bool:
@@ -88,86 +132,124 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
     def has_pending_push_work(self) -> bool:
         return bool(self.offers.held or self.offers.withdrawn or self.loads.under_way)
 
-    def request_finished(self, request: Any, block_ids: object) -> tuple[bool, dict[str, Any] | None]:
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         """It never delays the free, since an offer has its own hold on its blocks."""
         self.loads.finish(request)
         if prefill := self.offers.finish(request, request.status in FINISHED_WELL):
-            tokens, seconds = request.num_prompt_tokens, time.monotonic() - prefill.began
-            offered = self.describe() | {"id": prefill.id, "tokens": tokens, "prefill_seconds": seconds}
-            host, _, port = next(filter(None, self.ranks[0].addresses)).rpartition(":")
-            # Proxies that were written for the NIXL connector look for these.
-            return False, {
-                "do_remote_prefill": True,
-                "do_remote_decode": False,
-                "remote_block_ids": prefill.tables,
-                "remote_engine_id": self._kv_transfer_config.engine_id,
-                "remote_request_id": request.request_id,
-                "remote_host": host,
-                "remote_port": int(port),
-                "remote_num_tokens": tokens,
-                "tp_size": self._vllm_config.parallel_config.tensor_parallel_size,
-                "kvfabric": offered,
-            }
+            return False, self.params_for_decode(prefill, block_ids)
         return False, {"kvfabric": self.describe()} if (_params.ours(request) or {}).get("describe") else None
 
-    request_finished_all_groups = request_finished
+    def params_for_decode(self, prefill: Prefill, block_ids: Any) -> dict[str, Any]:
+        offered = {"id": prefill.family.id, "tokens": prefill.end, "prefill_seconds": time.monotonic() - prefill.began}
+        address = next(address for rank in self.ranks for address in rank.addresses if address)
+        host, _, port = address.rpartition(":")
+        # Proxies that were written for the NIXL connector look for all but the last.
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_block_ids": list(block_ids),
+            "remote_engine_id": self._kv_transfer_config.engine_id,
+            "remote_request_id": prefill.request.request_id,
+            "remote_host": host,
+            "remote_port": int(port),
+            "remote_num_tokens": prefill.end,
+            "tp_size": self._vllm_config.parallel_config.tensor_parallel_size,
+            "kvfabric": self.describe() | offered,
+        }
 
     def describe(self) -> dict[str, Any]:
         """What a receiver needs to reach this server, and a router to place requests on it."""
-        config = self._vllm_config
+        blocks_per_token = sum(1 / group.span for group in self.groups if not group.is_slot)
+        pool_tokens = self._kv_cache_config.num_blocks / (blocks_per_token or 1 / self.groups[0].span)
         return {
             "version": _params.VERSION,
             "ranks": [rank.addresses for rank in self.ranks],
+            "siblings": self.offers.offers_every_prompt,
             "token_bytes": sum(rank.token_bytes for rank in self.ranks),
-            "pool_tokens": self._kv_cache_config.num_blocks * self.groups[0].block_tokens // len(self.groups),
-            "chunk_tokens": config.scheduler_config.max_num_batched_tokens,
+            "pool_tokens": round(pool_tokens),
+            "chunk_tokens": self._vllm_config.scheduler_config.max_num_batched_tokens,
             "links": [{"to": to} | asdict(link) for links in self.links.values() for to, link in links.items()],
         }
 
     # A worker's calls
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self.caches = register(self._vllm_config, self.settings, self.groups, kv_caches)
-        self.sender = Sender(self.caches, self.settings, self.stats)
-        self.receiver = Receiver(self.caches, self.settings, self.stats)
+        self.unregister_kv_caches()
+        self.tensors = kv_caches
+        self.restore_kv_caches()
 
-    def get_handshake_metadata(self) -> Rank:
-        fabrics = {cache.index: cache.store.fabric for cache in self.caches}
-        addresses = [fabrics[index].address if index in fabrics else None for index in range(len(self.groups))]
-        return Rank(addresses, sum(fabric.layout.token_bytes for fabric in fabrics.values()))
+    def unregister_kv_caches(self) -> None:
+        """Before sleep, which takes the cache's memory away."""
+        if self.worker:
+            self.keep(*self.worker.close())
+            self.worker = None
+
+    def restore_kv_caches(self) -> None:
+        if self.worker or not self.tensors:
+            return
+        settings = self.settings
+        sleeps_unseen = self._vllm_config.model_config.enable_sleep_mode and not _versions.tells_of_sleep(
+            KVConnectorBase_V1
+        )
+        if sleeps_unseen and settings.value("lane") not in COPYING_LANES:
+            lane = "quic" if str(settings.value("require_encryption")).lower() == "true" else "tcp"
+            logger.warning("KV goes over %s, as this vLLM would move registered memory in sleep without a word", lane)
+            settings = replace(settings, network=settings.network | {"lane": lane})
+        self.worker = Worker(self._vllm_config, self._kv_cache_config, self.groups, settings, self.stats, self.tensors)
+
+    def get_handshake_metadata(self) -> Rank | None:
+        return self.worker.describe() if self.worker else None
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self.sender.begin_step(connector_metadata)
+        if self.worker:
+            self.worker.sender.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
-        self.receiver.begin(self._get_connector_metadata())
+        orders = self._get_connector_metadata()
+        if self.worker:
+            self.worker.receiver.begin(orders)
+            return
+        # Asleep. An offer that a request left behind runs out its lease.
+        self.news.loads_ended.update(load.ticket for load in orders.loads)
+        self.ended += [Ended(load.request, whole=False) for load in orders.loads if load.request]
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once all its layers have landed."""
+        """There is nothing to wait for, since a request runs only once all its layers have landed."""
+        if self.worker:
+            self.worker.sender.attention_begins(layer_name)
 
     def save_kv_layer(self, layer_name: str, kv_layer: object, attn_metadata: object, **kwargs: object) -> None:
-        self.sender.layer_written(layer_name)
+        if self.worker:
+            self.worker.sender.attention_ends(layer_name)
 
     def wait_for_save(self) -> None:
-        self.sender.end_step()
+        if self.worker:
+            self.worker.sender.end_step()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        offers, loads = self.sender.take_ended(), self.receiver.take_ended()
-        self.news = News(Counter(offers), Counter(load.id for load, _ in loads))
-        if offers or self.sender.offers:
-            self.news.links = {str(cache.store.fabric.address): cache.store.links() for cache in self.caches}
-        awaited = {load.request: whole for load, whole in loads if load.request}
-        failed = {request for request, whole in awaited.items() if not whole}
-        return KVConnectorTransferResults(finished_recving=set(awaited), failed_recving=failed)
+        if self.worker:
+            self.keep(*self.worker.collect())
+        ended = self.ended
+        self.ended = []
+        failed = {load.request for load in ended if not load.whole}
+        return KVConnectorTransferResults(finished_recving={load.request for load in ended}, failed_recving=failed)
+
+    def keep(self, news: News, ended: list[Ended]) -> None:
+        """vLLM may poll several times before it takes the news."""
+        self.news = self.news.aggregate(news)
+        self.ended += ended
 
     def build_connector_worker_meta(self) -> News | None:
-        news, self.news = self.news, News()
+        news = self.news
+        self.news = News()
         return None if news == self.news else news
 
     def get_kv_connector_stats(self) -> Stats | None:
         return self.stats.take()
 
     def shutdown(self) -> None:
-        for cache in self.caches:
-            cache.store.fabric.close()
+        self.unregister_kv_caches()

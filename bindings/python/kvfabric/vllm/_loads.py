@@ -1,82 +1,151 @@
 """The decode side in vLLM's scheduler: which tokens to load, and into which blocks."""
 
-from collections import Counter
+import itertools
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.logger import init_logger
 
-from . import _params
-from ._groups import Group
-from ._messages import Load, Orders
+from . import _params, _siblings
+from ._groups import Group, left_to_decode
+from ._messages import Blocks, Load, News, Orders, Source, Tally
 
 logger = init_logger("vllm.kvfabric")
-# Requests with several choices or prompts carry one id, which only the first can take.
 IDS_REMEMBERED = 16_384
+RENEW_EVERY = 1.0
+
+
+@dataclass
+class Leader:
+    """The one request that takes an offer. It is kept until the KV is in the prefix cache, or will not come."""
+
+    source: Source
+    cached: int = 0
+    load: Load | None = None
 
 
 class Loads:
-    def __init__(self, groups: list[Group]) -> None:
+    def __init__(self, config: Any, groups: list[Group], manager: Any) -> None:
         self.groups = groups
-        self.sources: dict[str, _params.Source] = {}
-        self.cached: dict[str, int] = {}
-        self.seen: dict[str, None] = {}
-        self.under_way: dict[str, str] = {}
-        """From id to request."""
-        self.ranks_ended: Counter[str] = Counter()
+        self.managers = manager.coordinator.single_type_managers
+        self.left_to_decode = left_to_decode(config, groups)
+        self.caches_prefixes = config.cache_config.enable_prefix_caching
+        self.leaders: dict[str, Leader] = {}
+        # From each request that waits for another's load of the same prompt, to that other request.
+        self.followers: dict[str, str] = {}
+        # From an offer's id to the request that took it.
+        self.seen: OrderedDict[str, str] = OrderedDict()
+        self.under_way: dict[int, Load] = {}
+        self.tickets = itertools.count()
+        self.tally = Tally(config.parallel_config.world_size)
         self.orders = Orders()
+        self.renewed_at = 0.0
+        self.empty_steps = 0
+        # So many steps may be under way at once.
+        self.steps_in_flight = config.parallel_config.pipeline_parallel_size + 1
+        # Data-parallel ranks that share experts step together, so one that waits holds up the others.
+        self.may_wait = config.parallel_config.data_parallel_size == 1
 
     def add(self, request: Any) -> None:
-        if (entry := _params.ours(request, "do_remote_prefill")) is None or not request.prompt_token_ids:
+        entry = _params.ours(request, "do_remote_prefill")
+        sibling = _siblings.of(request)
+        if entry is None or not request.prompt_token_ids or (sibling.prompt > 0 and entry.get("siblings") is not True):
             return
         try:
-            source = _params.source(entry, len(self.groups))
+            source = _params.source(entry, sibling.prompt)
         except ValueError as fault:
-            logger.warning(
-                "Computing %s here, since its kv_transfer_params are unusable: %s", request.request_id, fault
-            )
+            logger.warning("Computing %s here, as its kv_transfer_params are unusable: %s", request.request_id, fault)
             return
-        if source.id not in self.seen:
-            self.sources[request.request_id], self.seen[source.id] = source, None
+        if source.id in self.seen:
+            if self.caches_prefixes:
+                self.followers[request.request_id] = self.seen[source.id]
+        elif sibling.choice == 0:
+            # A later choice that comes alone has its first on another data-parallel engine.
+            self.leaders[request.request_id] = Leader(source)
+            self.seen[source.id] = request.request_id
             if len(self.seen) > IDS_REMEMBERED:
-                del self.seen[next(iter(self.seen))]
+                self.seen.popitem(last=False)
 
-    def wanted(self, request: Any, cached: int) -> int:
-        """The last token is left to compute, for its logits."""
-        if not (source := self.sources.get(request.request_id)):
+    def wanted(self, request: Any, cached: int) -> int | None:
+        """None asks vLLM to come back later."""
+        leader = self.leaders.get(request.request_id)
+        if leader is None:
+            return None if self.followers.get(request.request_id) in self.leaders else 0
+        if leader.load:
             return 0
-        self.cached[request.request_id] = cached
-        return max(0, min(source.tokens, request.num_prompt_tokens - 1) - cached)
+        leader.cached = cached
+        # The last token is always left to compute, for its logits.
+        return max(0, min(leader.source.tokens, request.num_prompt_tokens - max(1, self.left_to_decode)) - cached)
 
-    def start(self, request: Any, blocks: Any, tokens: int) -> None:
-        if not (source := self.sources.pop(request.request_id, None)):
+    def start(self, request: Any, blocks: Any, tokens: int, first: int | None = None) -> None:
+        """vLLM has given the request its blocks. It says so again when a load has ended."""
+        self.followers.pop(request.request_id, None)
+        leader = self.leaders.get(request.request_id)
+        if leader is None:
             return
-        cached = self.cached.pop(request.request_id, 0)
-        # A load of no tokens still tells the sender that it is done.
-        load = Load(source.id, source.ranks, request.request_id if tokens else None)
-        load.prompt, load.end = _params.digest(request, source.tokens), cached + tokens if tokens else 0
-        for group, all_blocks in zip(self.groups, blocks.blocks, strict=True):
-            used = all_blocks[: -(-load.end // group.block_tokens)]
-            dropped = max((index + 1 for index, block in enumerate(used) if block.is_null), default=0)
-            load.starts.append(min(max(cached, dropped * group.block_tokens), load.end))
-            load.tables.append([block.block_id for block in used])
-        self.order(load, request)
+        if leader.load or tokens == 0:
+            self.release(request, declined=False)
+            return
+        start = leader.cached if first is None else first
+        load = leader.load = self.order(leader.source, request.request_id)
+        load.prompt = _params.digest(
+            request, min(leader.source.tokens, request.num_prompt_tokens - self.left_to_decode)
+        )
+        for group in self.groups:
+            load.groups[group.index] = self.place(group, blocks.blocks[group.index], start, start + tokens)
+
+    def place(self, group: Group, blocks: Any, start: int, end: int) -> Blocks:
+        if group.is_slot:
+            return Blocks([group.slot(blocks, end).block_id], 0, end)
+        used = blocks[: -(-end // group.span)]
+        dropped = max((index + 1 for index, block in enumerate(used) if block.is_null), default=0)
+        start = min(max(start, dropped * group.span), end)
+        needed_from = min(max(start, self.managers[group.index].get_num_skipped_tokens(end)), end)
+        return Blocks([block.block_id for block in used], start, end, needed_from)
 
     def finish(self, request: Any) -> None:
-        self.cached.pop(request.request_id, None)
-        if source := self.sources.pop(request.request_id, None):
-            self.order(Load(source.id, source.ranks, None), request)
-        if request.num_output_tokens == 0:
-            self.orders.declined += [id for id, owner in self.under_way.items() if owner == request.request_id]
+        self.followers.pop(request.request_id, None)
+        self.release(request, declined=True)
 
-    def order(self, load: Load, request: Any) -> None:
+    def release(self, request: Any, declined: bool) -> None:
+        """Sees to it that the sender lets its blocks go. A load of no tokens tells it that it is done."""
+        if leader := self.leaders.pop(request.request_id, None):
+            load = leader.load or self.order(leader.source, None)
+            if declined and load.ticket in self.under_way:
+                self.orders.declined.append(load.ticket)
+
+    def order(self, source: Source, request_id: str | None) -> Load:
+        load = Load(next(self.tickets), source, request_id)
         self.orders.loads.append(load)
-        self.under_way[load.id] = request.request_id
+        self.under_way[load.ticket] = load
+        return load
 
-    def plan(self) -> Orders:
-        orders, self.orders = self.orders, Orders()
+    def plan(self, step: Any) -> Orders:
+        orders = self.orders
+        self.orders = Orders()
+        if self.leaders and time.monotonic() - self.renewed_at >= RENEW_EVERY:
+            self.renewed_at = time.monotonic()
+            orders.renewed = [leader.source for leader in self.leaders.values() if not self.has_ended(leader)]
+        self.empty_steps = 0 if step.total_num_scheduled_tokens else self.empty_steps + 1
+        orders.idle = self.may_wait and self.empty_steps > self.steps_in_flight
         return orders
 
-    def hear(self, ended: Counter[str], ranks: int) -> None:
-        self.ranks_ended.update(ended)
-        for id in [id for id in ended if self.ranks_ended[id] == ranks]:
-            del self.ranks_ended[id], self.under_way[id]
+    def has_ended(self, leader: Leader) -> bool:
+        return leader.load is not None and leader.load.ticket not in self.under_way
+
+    def hear(self, news: News) -> None:
+        for ticket in news.loads_short:
+            self.keep_out_of_prefix_cache(self.under_way[ticket])
+        for ticket in self.tally.add(news.loads_ended):
+            del self.under_way[ticket]
+            self.empty_steps = 0
+
+    def keep_out_of_prefix_cache(self, load: Load) -> None:
+        """A window's first block came in part. That serves this request, but a later hit could need the rest."""
+        for group in self.groups:
+            manager = self.managers[group.index]
+            blocks = load.groups[group.index]
+            if blocks.needed_from > blocks.start and manager.req_to_blocks.get(load.request):
+                manager.num_cached_block[load.request] = -(-blocks.needed_from // group.span)

@@ -9,13 +9,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-# For each rank, the address of each of vLLM's cache groups, or None where it has no layer of that group.
-Ranks = list[list[str | None]]
-
 
 @dataclass
 class Rank(KVConnectorHandshakeMetadata):
     addresses: list[str | None]
+    """For each of vLLM's cache groups, or None where this rank has no layer of it."""
     token_bytes: int
 
 
@@ -25,8 +23,8 @@ class Note:
 
     prompt: bytes
     """A digest of all that the KV depends on."""
-    start: int
-    """The first position that holds KV. A sliding window has dropped those before."""
+    start: int = 0
+    """The first position that holds KV. Only a sender that speaks protocol 1.0 sends any before it."""
 
     def encode(self) -> bytes:
         return self.start.to_bytes(4, "little") + self.prompt
@@ -37,38 +35,69 @@ class Note:
 
 
 @dataclass
+class Blocks:
+    """Where a request lies in one group, and which of its positions move."""
+
+    ids: list[int] = field(default_factory=list)
+    """From position 0, or the one slot."""
+    start: int = 0
+    end: int = 0
+    needed_from: int = 0
+    """A receiver can do without the positions before this one, which lie outside its window."""
+
+
+@dataclass
 class Chunk:
     """The positions of an offer that are final after this step."""
 
+    ticket: int
+    """The scheduler's number for the offer. An id may come again, and a ticket never does."""
     id: str
     first: bool
     start: int
     end: int
-    tables: list[list[int]]
-    notes: list[Note] | None
-    """For each group, with the last chunk."""
+    groups: dict[int, Blocks]
+    note: Note | None
+    """With the last chunk."""
+
+
+@dataclass
+class Withdrawal:
+    ticket: int | None
+    """None if the offer was never made."""
+    id: str
+    reason: str
+
+
+@dataclass
+class Source:
+    """Where a request's KV is on offer."""
+
+    id: str
+    addresses: tuple[str, ...]
+    tokens: int
 
 
 @dataclass
 class Load:
-    id: str
-    ranks: Ranks
+    ticket: int
+    source: Source
     request: str | None
     """None if vLLM does not wait for it."""
     prompt: bytes = b""
-    end: int = 0
-    starts: list[int] = field(default_factory=list)
-    tables: list[list[int]] = field(default_factory=list)
+    groups: dict[int, Blocks] = field(default_factory=dict)
 
 
 @dataclass
 class Orders(KVConnectorMetadata):
     chunks: list[Chunk] = field(default_factory=list)
+    withdrawn: list[Withdrawal] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
-    withdrawn: dict[str, str] = field(default_factory=dict)
-    """Offers, made or not, each with the reason."""
-    declined: list[str] = field(default_factory=list)
+    declined: list[int] = field(default_factory=list)
     """Loads, of this step or an earlier one."""
+    renewed: list[Source] = field(default_factory=list)
+    idle: bool = False
+    """Whether the engine has nothing to do but wait for loads."""
 
 
 @dataclass
@@ -81,11 +110,35 @@ class Link:
 
 @dataclass
 class News(KVConnectorWorkerMetadata):
-    offers_ended: Counter[str] = field(default_factory=Counter)
-    loads_ended: Counter[str] = field(default_factory=Counter)
+    offers_ended: Counter[int] = field(default_factory=Counter)
+    offers_declined: set[int] = field(default_factory=set)
+    loads_ended: Counter[int] = field(default_factory=Counter)
+    loads_short: set[int] = field(default_factory=set)
+    """Those whose windows came without the part of their first block that lies outside the window."""
     links: dict[str, dict[str, Link]] = field(default_factory=dict)
     """From each of this worker's addresses to all its peers."""
 
     def aggregate(self, other: "News") -> "News":
-        offers, loads = self.offers_ended + other.offers_ended, self.loads_ended + other.loads_ended
-        return News(offers, loads, self.links | other.links)
+        return News(
+            offers_ended=self.offers_ended + other.offers_ended,
+            offers_declined=self.offers_declined | other.offers_declined,
+            loads_ended=self.loads_ended + other.loads_ended,
+            loads_short=self.loads_short | other.loads_short,
+            links=self.links | other.links,
+        )
+
+
+class Tally:
+    """Counts the ranks that have ended each hand-off."""
+
+    def __init__(self, ranks: int) -> None:
+        self.ranks = ranks
+        self.ended: Counter[int] = Counter()
+
+    def add(self, ended: Counter[int]) -> list[int]:
+        """Gives the tickets that every rank has now ended."""
+        self.ended.update(ended)
+        complete = [ticket for ticket in ended if self.ended[ticket] == self.ranks]
+        for ticket in complete:
+            del self.ended[ticket]
+        return complete

@@ -4,101 +4,198 @@ An offer holds its blocks by vLLM's own reference counts until every rank has le
 preemption, nor a sliding window that moves on can give a block to another request while it is being read.
 """
 
+import itertools
+import re
 import time
 import uuid
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from . import _params
-from ._groups import Group
-from ._messages import Chunk, Note, Orders
+from . import _params, _siblings, _versions
+from ._groups import Group, left_to_decode
+from ._messages import Blocks, Chunk, News, Note, Orders, Tally, Withdrawal
 
-# A receiver fills whole blocks of its own size, so it may ask for this much more than the window.
+# A receiver caches only whole blocks of its own size, so it asks for up to this much more than the window.
 LARGEST_BLOCK = 256
 NULL_BLOCK = 0
+FAMILIES_REMEMBERED = 16_384
+
+
+@dataclass
+class Family:
+    """A client's request. The client gets one id, and each of its prompts is offered once under that."""
+
+    id: str
+    named: bool
+    """Whether a router chose the id, so that the receiver is waiting already."""
+    members: set[_siblings.Sibling] = field(default_factory=set)
+    parents: dict[int, str] = field(default_factory=dict)
+    tickets: set[int] = field(default_factory=set)
 
 
 @dataclass
 class Prefill:
     request: Any
-    named: str | None
-    """The id that a router chose, if the receiver is waiting already."""
-    id: str | None = None
+    family: Family
+    prompt: int
+    offers: bool
+    """False if another choice offers this prompt, or if its receiver has given up."""
+    began: float
+    ticket: int | None = None
     """Of its present offer."""
     end: int = 0
-    began: float = 0.0
-    tables: list[list[int]] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)
-    given_up: bool = False
+    groups: dict[int, Blocks] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return _params.handoff_id(self.family.id, self.prompt)
+
+
+@dataclass
+class Offer:
+    id: str
+    family: Family
+    prompt: int
+    blocks: list[Any] = field(default_factory=list)
 
 
 class Offers:
-    def __init__(self, groups: list[Group]) -> None:
+    def __init__(self, config: Any, cache: Any, groups: list[Group], manager: Any) -> None:
+        self.config = config
+        self.cache = cache
         self.groups = groups
+        self.manager = manager
+        self.left_to_decode = left_to_decode(config, groups)
+        # Data-parallel engines each get some of a request's prompts, and the client hears of only one engine.
+        self.offers_every_prompt = not re.search(r"_dp\d+$", config.kv_transfer_config.engine_id)
+        self.families: OrderedDict[str, Family] = OrderedDict()
         self.prefills: dict[str, Prefill] = {}
-        self.held: dict[str, list[Any]] = {}
-        self.ranks_ended: Counter[str] = Counter()
-        self.withdrawn: dict[str, str] = {}
+        self.held: dict[int, Offer] = {}
+        self.tickets = itertools.count()
+        self.tally = Tally(config.parallel_config.world_size)
+        self.withdrawn: list[Withdrawal] = []
         # Those that will end with no further step of their request.
-        self.closed: set[str] = set()
+        self.closed: set[int] = set()
 
     def add(self, request: Any) -> None:
         entry = _params.ours(request, "do_remote_decode")
-        if entry is not None and request.prompt_token_ids:
-            named = entry["id"] if _params.is_text(entry.get("id")) else None
-            self.prefills[request.request_id] = Prefill(request, named)
+        if entry is None or not request.prompt_token_ids:
+            return
+        sibling = _siblings.of(request)
+        family = self.family_of(sibling, entry["id"] if _params.is_text(entry.get("id")) else None)
+        is_expected = self.offers_every_prompt and (entry.get("siblings") is True or not family.named)
+        offers = sibling.prompt not in family.parents and (sibling.prompt == 0 or is_expected)
+        family.parents[sibling.prompt] = sibling.parent
+        family.members.add(sibling)
+        self.prefills[request.request_id] = Prefill(request, family, sibling.prompt, offers, time.monotonic())
+        if 0 < self.left_to_decode < request.num_prompt_tokens and not _versions.loads_nothing(request):
+            self.shorten(request)
 
-    def plan(self, step: Any, manager: Any, orders: Orders) -> None:
+    def family_of(self, sibling: _siblings.Sibling, named: str | None) -> Family:
+        """Clients choose request ids, so a retry may come under the same one. That is a new family."""
+        family = self.families.get(sibling.family)
+        if family and (family.id == named if named else not family.named):
+            is_retry = sibling in family.members or family.parents.get(sibling.prompt, sibling.parent) != sibling.parent
+            if not is_retry:
+                return family
+        family = self.families[sibling.family] = Family(named or uuid.uuid4().hex, named is not None)
+        self.families.move_to_end(sibling.family)
+        if len(self.families) > FAMILIES_REMEMBERED:
+            self.families.popitem(last=False)
+        return family
+
+    def shorten(self, request: Any) -> None:
+        """Drops the tokens that are left to decode, and generates none that would move a state on."""
+        request.num_prompt_tokens -= self.left_to_decode
+        request.prompt_token_ids = request.prompt_token_ids[: request.num_prompt_tokens]
+        del request._all_token_ids[request.num_prompt_tokens :]
+        request.max_tokens = 1
+        _versions.drop_stale_hashes(request, self.config, self.cache)
+
+    def plan(self, step: Any, orders: Orders) -> None:
         for request_id in step.preempted_req_ids or ():
             if (prefill := self.prefills.get(request_id)) and prefill.end < prefill.request.num_prompt_tokens:
                 self.withdraw(prefill, "its request was preempted")
                 # A receiver that was waiting has now computed the prompt itself.
-                prefill.id, prefill.end, prefill.given_up = None, 0, prefill.named is not None
+                prefill.offers &= not prefill.family.named
+                prefill.ticket = None
+                prefill.end = 0
         for request_id, tokens in step.num_scheduled_tokens.items():
-            if (prefill := self.prefills.get(request_id)) and (chunk := self.next_chunk(prefill, tokens, manager)):
+            if (prefill := self.prefills.get(request_id)) and (chunk := self.next_chunk(prefill, tokens)):
                 orders.chunks.append(chunk)
-        orders.withdrawn, self.withdrawn = self.withdrawn, {}
+        orders.withdrawn = self.withdrawn
+        self.withdrawn = []
 
-    def next_chunk(self, prefill: Prefill, scheduled: int, manager: Any) -> Chunk | None:
-        request, first = prefill.request, prefill.id is None
-        prompt, start = request.num_prompt_tokens, prefill.end
-        end = min(request.num_computed_tokens + scheduled, prompt)
-        if prefill.given_up or end <= start or (first and prefill.named in self.held):
+    def next_chunk(self, prefill: Prefill, scheduled: int) -> Chunk | None:
+        request = prefill.request
+        start = prefill.end
+        end = min(request.num_computed_tokens + scheduled, request.num_prompt_tokens)
+        if end <= start:
             return None
-        if prefill.id is None:
-            prefill.id, prefill.began = prefill.named or uuid.uuid4().hex, time.monotonic()
-            prefill.tables, prefill.starts = [[] for _ in self.groups], [0 for _ in self.groups]
-            self.held[prefill.id] = []
         prefill.end = end
-        if prefill.id not in self.held:
+        if not prefill.offers:
             return None
-        for index, blocks in enumerate(manager.get_blocks(request.request_id).blocks):
-            added = self.lengthen(prefill, index, blocks)
-            manager.block_pool.touch(added)
-            self.held[prefill.id] += added
-        notes = None
-        if end == prompt:
-            notes = [Note(_params.digest(request, prompt), start) for start in prefill.starts]
-            self.closed.add(prefill.id)
-        return Chunk(prefill.id, first, start, end, [list(table) for table in prefill.tables], notes)
+        first = prefill.ticket is None
+        ticket = self.open(prefill) if prefill.ticket is None else prefill.ticket
+        if ticket not in self.held:
+            return None
+        all_blocks = self.manager.get_blocks(request.request_id).blocks
+        for group in self.groups:
+            added = self.lengthen(prefill, group, all_blocks[group.index])
+            self.manager.block_pool.touch(added)
+            self.held[ticket].blocks += added
+        note = None
+        if end == request.num_prompt_tokens:
+            note = Note(_params.digest(request, end))
+            self.closed.add(ticket)
+        begun = {index: blocks for index, blocks in prefill.groups.items() if blocks.start < blocks.end}
+        groups = {index: replace(blocks, ids=list(blocks.ids)) for index, blocks in begun.items()}
+        return Chunk(ticket, prefill.id, first, start, end, groups, note)
 
-    def lengthen(self, prefill: Prefill, index: int, blocks: Any) -> list[Any]:
+    def open(self, prefill: Prefill) -> int:
+        prefill.ticket = next(self.tickets)
+        prefill.began = time.monotonic()
+        prefill.groups = {group.index: Blocks(start=self.first_wanted(prefill, group)) for group in self.groups}
+        prefill.family.tickets.add(prefill.ticket)
+        self.held[prefill.ticket] = Offer(prefill.id, prefill.family, prefill.prompt)
+        return prefill.ticket
+
+    def first_wanted(self, prefill: Prefill, group: Group) -> int:
+        """No receiver asks for the positions before this one, which its window will have left."""
+        if group.is_slot:
+            return 0
+        manager = self.manager.coordinator.single_type_managers[group.index]
+        tokens = prefill.request.num_prompt_tokens
+        start = max(
+            0, manager.get_num_skipped_tokens(tokens - 1) - LARGEST_BLOCK, _versions.first_kept(manager, tokens)
+        )
+        return int(start - start % group.span)
+
+    def lengthen(self, prefill: Prefill, group: Group, blocks: Any) -> list[Any]:
         """Extends one group's table to the prefill's end, and gives the blocks that are new in it."""
-        group, table, added = self.groups[index], prefill.tables[index], []
-        needed_from = prefill.request.num_prompt_tokens - group.window - LARGEST_BLOCK if group.window else 0
-        for block in blocks[len(table) : -(-prefill.end // group.block_tokens)]:
-            end = (len(table) + 1) * group.block_tokens
-            if block.is_null or end <= needed_from:
-                table.append(NULL_BLOCK)
-                prefill.starts[index] = end
-            else:
-                table.append(block.block_id)
-                added.append(block)
+        table = prefill.groups[group.index]
+        added = []
+        if not group.is_slot:
+            for block in blocks[len(table.ids) : -(-prefill.end // group.span)]:
+                if block.is_null:
+                    # After a prefix hit, a window has no blocks before its own start.
+                    table.start = max(table.start, (len(table.ids) + 1) * group.span)
+                if len(table.ids) * group.span < table.start:
+                    table.ids.append(NULL_BLOCK)
+                else:
+                    table.ids.append(block.block_id)
+                    added.append(block)
+            table.end = prefill.end
+        elif prefill.end == prefill.request.num_prompt_tokens:
+            added.append(group.slot(blocks, prefill.end))
+            table.ids = [added[0].block_id]
+            table.end = prefill.end
+        table.needed_from = table.start
         return added
 
     def finish(self, request: Any, well: bool) -> Prefill | None:
-        """Gives the request's prefill if all of it has been offered."""
+        """Gives the request's prefill if all of it has been computed."""
         prefill = self.prefills.pop(request.request_id, None)
         if prefill and well and prefill.end == request.num_prompt_tokens:
             return prefill
@@ -107,14 +204,24 @@ class Offers:
         return None
 
     def withdraw(self, prefill: Prefill, reason: str) -> None:
-        if prefill.id in self.held:
-            self.closed.add(prefill.id)
-        if id := prefill.id or (prefill.named not in self.held and prefill.named):
-            self.withdrawn[id] = reason
+        if prefill.ticket is not None:
+            self.end(prefill.ticket, reason)
+        elif prefill.offers and prefill.family.named:
+            self.withdrawn.append(Withdrawal(None, prefill.id, reason))
 
-    def hear(self, ended: Counter[str], ranks: int, pool: Any) -> None:
-        self.ranks_ended.update(ended)
-        for id in [id for id in ended if self.ranks_ended[id] == ranks]:
-            del self.ranks_ended[id]
-            self.closed.discard(id)
-            pool.free_blocks(reversed(self.held.pop(id)))
+    def end(self, ticket: int, reason: str) -> None:
+        if offer := self.held.get(ticket):
+            self.closed.add(ticket)
+            self.withdrawn.append(Withdrawal(ticket, offer.id, reason))
+
+    def hear(self, news: News) -> None:
+        for ticket in news.offers_declined:
+            # A decode server that refuses a client's request tells only its first prompt.
+            if (offer := self.held.get(ticket)) and offer.prompt == 0:
+                for other in offer.family.tickets - {ticket}:
+                    self.end(other, "the first prompt of its request was declined")
+        for ticket in self.tally.add(news.offers_ended):
+            offer = self.held.pop(ticket)
+            offer.family.tickets.discard(ticket)
+            self.closed.discard(ticket)
+            self.manager.block_pool.free_blocks(reversed(offer.blocks))

@@ -2,24 +2,15 @@
 
 import hashlib
 import ipaddress
+import sys
 from array import array
-from dataclasses import dataclass
 from typing import Any
 
-from ._messages import Ranks
+from ._messages import Source
 
 VERSION = 1
 MAX_RANKS = 1024
 MAX_TEXT = 256
-
-
-@dataclass
-class Source:
-    """Where a request's KV is on offer."""
-
-    id: str
-    ranks: Ranks
-    tokens: int
 
 
 def ours(request: Any, flag: str | None = None) -> dict[str, Any] | None:
@@ -34,8 +25,8 @@ def is_text(value: object) -> bool:
     return isinstance(value, str) and 0 < len(value) <= MAX_TEXT and value.isascii()
 
 
-def source(entry: dict[str, Any], groups: int) -> Source:
-    """Raises ValueError, with the cause, if the entry cannot be used."""
+def source(entry: dict[str, Any], prompt: int) -> Source:
+    """Where one of the request's prompts is on offer. Raises ValueError, with the cause, if that cannot be told."""
     if entry.get("version") != VERSION:
         raise ValueError("they do not come from a kvfabric connector of this version; use it on both servers")
     ranks, tokens = entry.get("ranks"), entry.get("tokens")
@@ -46,9 +37,16 @@ def source(entry: dict[str, Any], groups: int) -> Source:
     for rank in ranks:
         if not isinstance(rank, list) or not all(address is None or is_address(address) for address in rank):
             raise ValueError("a rank is not a list of IP addresses with ports")
-        if len(rank) != groups:
-            raise ValueError(f"the prefill server has {len(rank)} KV cache groups, and this one {groups}")
-    return Source(entry["id"], ranks, tokens)
+    addresses = tuple(dict.fromkeys(address for rank in ranks for address in rank if address))
+    if not 0 < len(addresses) <= 2 * MAX_RANKS:
+        raise ValueError(f"they must list 1 to {2 * MAX_RANKS} addresses")
+    # The count is the first prompt's.
+    return Source(handoff_id(entry["id"], prompt), addresses, tokens if prompt == 0 else sys.maxsize)
+
+
+def handoff_id(id: str, prompt: int) -> str:
+    """The first prompt's is what connectors of every release call their first hand-off."""
+    return f"{id}/0" if prompt == 0 else f"{id}/0/{prompt}"
 
 
 def is_address(value: Any) -> bool:

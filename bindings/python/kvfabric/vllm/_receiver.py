@@ -1,98 +1,158 @@
-"""The decode side in a vLLM worker. Nothing here waits: each step looks at how the loads stand."""
+"""The decode side in a vLLM worker. Each step looks at how the loads stand, and only an idle engine waits for them."""
 
 import contextlib
+import os
+import select
 from dataclasses import dataclass, field
 
 from vllm.logger import init_logger
 
+from .. import _native
 from .._peer import Peer
 from .._pending import Pending, Report
 from ..errors import AbortedError, Error, MismatchError
 from ._caches import Cache
-from ._handoffs import has_ended, outcome
-from ._messages import Load, Note, Orders
+from ._messages import Load, News, Note, Orders, Source
 from ._settings import Settings
 from ._stats import Stats
 
 logger = init_logger("vllm.kvfabric")
-ABORTED = "its request was aborted"
+# An idle step of vLLM's takes some tenths of a millisecond. A request that comes meanwhile waits up to this long.
+IDLE_WAIT_MS = 10
 
 
 @dataclass
 class Loading:
+    """Each list has an entry for each cache."""
+
     load: Load
     meetings: list[Pending[list[Peer]]] = field(default_factory=list)
     receives: list[Pending[Report]] = field(default_factory=list)
     declined: bool = False
+    lane: str = "none"
+
+
+@dataclass
+class Ended:
+    """A load whose blocks this rank no longer writes."""
+
+    request: str
+    whole: bool
 
 
 class Receiver:
-    def __init__(self, caches: list[Cache], settings: Settings, stats: Stats) -> None:
-        self.caches, self.settings, self.stats = caches, settings, stats
-        self.loadings: dict[str, Loading] = {}
+    def __init__(self, caches: list[Cache], settings: Settings, stats: Stats, zeroes_blocks: bool) -> None:
+        self.caches = caches
+        self.settings = settings
+        self.stats = stats
+        self.zeroes_blocks = zeroes_blocks
+        self.loadings: dict[int, Loading] = {}
+        self.news = News()
+        self.ended: list[Ended] = []
+        self.bell = _native.Bell()
 
     def begin(self, orders: Orders) -> None:
-        self.loadings |= {load.id: Loading(load) for load in orders.loads}
-        for id in orders.declined:
-            if loading := self.loadings.get(id):
+        self.loadings |= {load.ticket: Loading(load) for load in orders.loads}
+        for ticket in orders.declined:
+            if loading := self.loadings.get(ticket):
                 loading.declined = True
+        for source in orders.renewed:
+            self.renew(source)
+        if orders.idle and self.loadings:
+            self.wait()
 
-    def take_ended(self) -> list[tuple[Load, bool]]:
-        """Loads whose blocks this rank no longer writes, each with whether they are whole."""
-        ended = []
-        for id, loading in list(self.loadings.items()):
+    def renew(self, source: Source) -> None:
+        """If the sender cannot be reached, the load will say so."""
+        for cache in self.caches:
+            with contextlib.suppress(Error):
+                meeting = cache.peers.meet(source.addresses)
+                for peer in meeting.wait() if meeting.done() else ():
+                    peer.renew(source.id)
+
+    def wait(self) -> None:
+        """vLLM steps in a loop while a load is under way. This slows the loop, and returns as soon as one moves on."""
+        with contextlib.suppress(BlockingIOError):
+            os.read(self.bell.fileno(), 8)
+        self.advance_all()
+        if not self.news.loads_ended:
+            waiter = select.poll()
+            waiter.register(self.bell.fileno(), select.POLLIN)
+            waiter.poll(IDLE_WAIT_MS)
+
+    def collect(self) -> tuple[News, list[Ended]]:
+        self.advance_all()
+        news, ended = self.news, self.ended
+        self.news = News()
+        self.ended = []
+        return news, ended
+
+    def advance_all(self) -> None:
+        for ticket, loading in list(self.loadings.items()):
+            request = loading.load.request
+            whole = True
             try:
-                if self.advance(loading):
-                    ended.append((self.loadings.pop(id).load, True))
+                if not self.advance(loading):
+                    continue
             except Error as error:
+                whole = False
                 self.give_up(loading, str(error))
-                ended.append((self.loadings.pop(id).load, False))
-                if loading.load.request and not loading.declined:
-                    logger.warning("The KV of %s could not be loaded: %s", loading.load.request, error)
-                    self.stats.count("failed_loads")
-        return ended
+                if request and not loading.declined:
+                    logger.warning("The KV of %s could not be loaded: %s", request, error)
+                    self.stats.failed("loads", loading.lane, error)
+            del self.loadings[ticket]
+            self.news.loads_ended[ticket] += 1
+            if request:
+                self.ended.append(Ended(request, whole))
 
     def advance(self, loading: Loading) -> bool:
+        """Returns whether it has ended well."""
         load = loading.load
         for cache in self.caches[len(loading.meetings) :]:
-            addresses = tuple(address for rank in load.ranks if (address := rank[cache.index]))
-            loading.meetings.append(cache.store.meet(addresses))
+            loading.meetings.append(cache.peers.meet(load.source.addresses))
+            loading.meetings[-1]._operation.watch(self.bell)
         if not all(meeting.done() for meeting in loading.meetings):
             return False
         if loading.declined:
-            raise AbortedError(ABORTED)
-        for cache, meeting in list(zip(self.caches, loading.meetings, strict=True))[len(loading.receives) :]:
-            id, pages, start = (
-                f"{load.id}/{cache.index}",
-                cache.pages(load.tables[cache.index]),
-                load.starts[cache.index],
-            )
-            fabric, timeout = cache.store.fabric, self.settings.load_timeout
-            loading.receives.append(fabric.receive(meeting.wait(), id, pages, load.end, cached=start, timeout=timeout))
-        if not has_ended(loading.receives):
+            raise AbortedError("its request was aborted")
+        for index in range(len(loading.receives), len(self.caches)):
+            loading.receives.append(self.receive(loading, self.caches[index], loading.meetings[index].wait()))
+        reports = [receive.wait() for receive in loading.receives if receive.done()]
+        if len(reports) < len(self.caches):
             return False
         if load.request:
-            self.land(load, outcome(loading.receives))
+            self.land(load, reports)
         return True
+
+    def receive(self, loading: Loading, cache: Cache, peers: list[Peer]) -> Pending[Report]:
+        load = loading.load
+        loading.lane = peers[0].lane
+        tables = cache.tables(load.groups)
+        receive = cache.fabric.receive(peers, load.source.id, tables, 0, timeout=self.settings.load_timeout)
+        receive._operation.watch(self.bell)
+        cache.zero_tails(load.groups, self.zeroes_blocks)
+        return receive
 
     def land(self, load: Load, reports: list[Report]) -> None:
         for cache, report in zip(self.caches, reports, strict=True):
-            note, start = Note.decode(report.note), load.starts[cache.index]
-            if note.prompt != load.prompt or report.tokens.stop != load.end:
+            note = Note.decode(report.note)
+            if note.prompt != load.prompt:
                 raise MismatchError("the prefill server computed another prompt")
-            if note.start > start:
-                raise MismatchError(f"the prefill server's sliding window starts at {note.start}, after {start}")
-            if mirror := cache.store.mirror:
-                pages = cache.pages_between(load.tables[cache.index], start, load.end)
-                for layer in range(len(cache.layers)):
-                    mirror.pack(layer, pages)
+            for paging in cache.pagings:
+                blocks = load.groups[paging.group.index]
+                start = report.groups[paging.name].start
+                if note.start > blocks.start:
+                    raise MismatchError(f"the prefill server's window starts at {note.start}, after {blocks.start}")
+                if start > blocks.start:
+                    cache.zero(paging, blocks.ids, range(blocks.start, start))
+                    self.news.loads_short.add(load.ticket)
+                cache.pack(paging, blocks)
         self.stats.loaded(reports)
 
     def give_up(self, loading: Loading, reason: str) -> None:
         """Sees to it that every sender which can be reached lets its blocks go."""
         for receive in loading.receives:
             receive.cancel(reason)
-        for cache, meeting in list(zip(self.caches, loading.meetings, strict=False))[len(loading.receives) :]:
+        for meeting in loading.meetings[len(loading.receives) :]:
             with contextlib.suppress(Error):
                 for peer in meeting.wait() if meeting.done() else ():
-                    peer.decline(f"{loading.load.id}/{cache.index}", reason)
+                    peer.decline(loading.load.source.id, reason)

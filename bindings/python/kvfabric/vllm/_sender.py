@@ -1,80 +1,125 @@
 """The prefill side in a vLLM worker: it releases each layer as soon as vLLM has written it."""
 
+import time
+from collections import Counter
+from dataclasses import dataclass
+
 from vllm.logger import init_logger
 
-from .._pending import Sending
-from ..errors import Error
+from .._pending import ALL_TOKENS, Sending
+from ..errors import AbortedError, Error
 from ._caches import Cache, current_stream
-from ._handoffs import has_ended, outcome
-from ._messages import Chunk, Orders
+from ._messages import Chunk, News, Orders
 from ._settings import Settings
 from ._stats import Stats
+from ._written import Written
 
 logger = init_logger("vllm.kvfabric")
+# How old the links' estimates may be when a router reads them.
+ESTIMATE_EVERY = 0.1
+
+
+@dataclass
+class Offer:
+    id: str
+    sending: Sending | None
+    """None on a rank that has nothing to send, or if it could not be made."""
+    withdrawn: bool = False
 
 
 class Sender:
-    def __init__(self, caches: list[Cache], settings: Settings, stats: Stats) -> None:
-        self.caches, self.settings, self.stats = caches, settings, stats
-        self.places = {name: (at, layer) for at, cache in enumerate(caches) for layer, name in enumerate(cache.layers)}
-        self.offers: dict[str, list[Sending]] = {}
-        self.chunks: list[Chunk] = []
-        self.unwritten: dict[str, None] = {}
+    """`cache` is None on a rank whose KV another rank has too, and sends."""
+
+    def __init__(self, cache: Cache | None, written: Written, settings: Settings, stats: Stats) -> None:
+        self.cache = cache
+        self.written = written
+        self.settings = settings
+        self.stats = stats
+        self.offers: dict[int, Offer] = {}
+        self.chunks: list[tuple[Chunk, Sending]] = []
+        self.estimated_at = 0.0
 
     def begin_step(self, orders: Orders) -> None:
-        for id, reason in orders.withdrawn.items():
+        self.end_step()
+        for withdrawal in orders.withdrawn:
             # An offer that was never made is made now, so that a receiver which waits for it hears.
-            for sending in self.offers.get(id) or self.open(id):
-                sending.cancel(reason)
+            offer = self.open(withdrawal.id) if withdrawal.ticket is None else self.offers.get(withdrawal.ticket)
+            if offer and offer.sending:
+                offer.withdrawn = True
+                offer.sending.cancel(withdrawal.reason)
         for chunk in orders.chunks:
             if chunk.first:
-                self.offers[chunk.id] = self.open(chunk.id)
-            for cache, sending in zip(self.caches, self.offers.get(chunk.id, ()), strict=False):
+                self.offers[chunk.ticket] = self.open(chunk.id)
+            if self.cache and (offer := self.offers.get(chunk.ticket)) and (sending := offer.sending):
                 try:
-                    sending.extend(cache.pages(chunk.tables[cache.index]), chunk.end)
+                    sending.extend(self.cache.tables(chunk.groups), chunk.end)
+                    self.chunks.append((chunk, sending))
                 except Error as error:
                     sending.cancel(str(error))
-        self.chunks = [chunk for chunk in orders.chunks if self.offers.get(chunk.id)]
-        self.unwritten = dict.fromkeys(self.places) if self.chunks else {}
+        if self.chunks:
+            self.written.begin_step()
 
-    def open(self, id: str) -> list[Sending]:
-        lease = self.settings.lease
+    def open(self, id: str) -> Offer:
         try:
-            return [cache.store.fabric.offer(f"{id}/{cache.index}", [], 0, timeout=lease) for cache in self.caches]
+            return Offer(id, self.cache.fabric.offer(id, {}, 0, timeout=self.settings.lease) if self.cache else None)
         except Error as error:
             logger.warning("Hand-off %r could not be offered: %s", id, error)
-            return []
+            self.stats.failed("sends", "none", error)
+            return Offer(id, None)
 
-    def layer_written(self, name: str) -> None:
-        if name not in self.unwritten:
-            return
-        del self.unwritten[name]
-        (at, layer), stream = self.places[name], current_stream()
-        cache = self.caches[at]
-        for chunk in self.chunks:
-            if mirror := cache.store.mirror:
-                mirror.unpack(layer, cache.pages_between(chunk.tables[cache.index], chunk.start, chunk.end))
-            if self.settings.layerwise:
-                self.offers[chunk.id][at].release(layer, chunk.end, stream=stream)
+    def attention_begins(self, name: str) -> None:
+        if self.chunks and self.settings.layerwise:
+            self.release(self.written.before_attention(name))
+
+    def attention_ends(self, name: str) -> None:
+        if self.chunks and self.settings.layerwise:
+            self.release(self.written.after_attention(name))
 
     def end_step(self) -> None:
-        # vLLM does not report the layers that ran inside a graph.
-        for name in list(self.unwritten):
-            self.layer_written(name)
-        for chunk in self.chunks:
-            if chunk.notes:
-                for cache, sending in zip(self.caches, self.offers[chunk.id], strict=True):
-                    sending.commit(chunk.notes[cache.index].encode(), stream=current_stream())
-        self.chunks = []
+        if self.chunks:
+            self.release(self.written.at_end_of_step())
 
-    def take_ended(self) -> list[str]:
-        """Offers whose blocks this rank no longer reads."""
-        busy = {chunk.id for chunk in self.chunks}
-        ended = [id for id, all in self.offers.items() if id not in busy and has_ended(all)]
-        for id in ended:
-            try:
-                self.stats.sent(outcome(self.offers.pop(id)))
-            except Error as error:
-                logger.warning("Hand-off %r was not delivered: %s", id, error)
-                self.stats.count("failed_sends")
-        return ended
+    def release(self, layers: list[int]) -> None:
+        """Commits with the last layer, so that decode can start while the rest of this step is computed."""
+        if not layers or not self.cache:
+            return
+        stream = current_stream()
+        for layer in layers:
+            for chunk, sending in self.chunks:
+                self.cache.unpack(layer, chunk)
+                sending.release(layer, ALL_TOKENS if chunk.note else chunk.end, stream=stream)
+        if self.written.is_complete():
+            for chunk, sending in self.chunks:
+                if chunk.note:
+                    sending.commit(chunk.note.encode(), stream=stream)
+            self.chunks = []
+
+    def abandon(self) -> None:
+        """The fabric has been closed, which has ended every offer."""
+        self.chunks = []
+        self.cache = None
+
+    def collect(self) -> News:
+        """Tells of the offers whose blocks this rank no longer reads."""
+        news = News()
+        busy = {chunk.ticket for chunk, _ in self.chunks}
+        ended = [ticket for ticket, offer in self.offers.items() if not offer.sending or offer.sending.done()]
+        news.offers_ended = Counter(set(ended) - busy)
+        if self.cache and self.offers and (news.offers_ended or time.monotonic() - self.estimated_at > ESTIMATE_EVERY):
+            self.estimated_at = time.monotonic()
+            news.links = {str(self.cache.fabric.address): self.cache.peers.links()}
+        for ticket in news.offers_ended:
+            if self.settle(self.offers.pop(ticket)):
+                news.offers_declined.add(ticket)
+        return news
+
+    def settle(self, offer: Offer) -> bool:
+        """Returns whether its receiver declined it."""
+        try:
+            if offer.sending:
+                self.stats.sent(offer.sending.wait())
+        except Error as error:
+            logger.warning("Hand-off %r was not delivered: %s", offer.id, error)
+            self.stats.failed("sends", self.cache.peers.lane_of_callers() if self.cache else "none", error)
+            return isinstance(error, AbortedError) and not offer.withdrawn
+        return False

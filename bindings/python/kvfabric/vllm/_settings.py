@@ -1,39 +1,99 @@
 """The connector's part of `kv_connector_extra_config`. Names that it does not know may be another connector's."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import ArgumentError
 
+OWN: dict[str, type] = {
+    "host": str,
+    "port": int,
+    "model": str,
+    "draft_model": str,
+    "layerwise": bool,
+    "lease": float,
+    "load_timeout": float,
+}
+# The fabric checks these, and reads from the environment those that are not given.
+OF_THE_FABRIC = [
+    "advertise",
+    "key_file",
+    "lane",
+    "require_encryption",
+    "peer_timeout",
+    "stall_timeout",
+    "link_gbps",
+    "coding",
+    "streams",
+    "tcp_port",
+    "tcp_rails",
+    "rdma_devices",
+    "rdma_gid_index",
+    "rdma_mtu",
+    "rdma_traffic_class",
+    "rdma_service_level",
+]
+ANY_HOST = ("0.0.0.0", "::")
+
 
 @dataclass(frozen=True)
 class Settings:
-    host: str = ""
+    host: str = "127.0.0.1"
+    port: int = 0
     model: str = ""
-    lane: str = "auto"
+    draft_model: str = ""
     layerwise: bool = True
-    require_encryption: bool = False
     lease: float = 120.0
     load_timeout: float = 60.0
-    peer_timeout: float = 5.0
-    link_gbps: float = 0.0
-    coding: str = "auto"
+    network: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, extra: dict[str, Any]) -> "Settings":
-        host = os.environ.get("KVFABRIC_HOST") or os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST") or "127.0.0.1"
-        given: dict[str, Any] = {"host": host}
-        for field in (field for field in fields(cls) if field.name in extra):
-            value, kind = extra[field.name], type(field.default)
-            if kind is float and not (type(value) in (int, float) and 0 < value <= 86_400):
-                raise ArgumentError(f"the connector's {field.name} is {value!r}, but must be above 0 and at most 86400")
-            if kind is not float and type(value) is not kind:
-                raise ArgumentError(f"the connector's {field.name} is {value!r}, but must be a {kind.__name__}")
-            given[field.name] = value
-        if given["host"] in ("0.0.0.0", "::"):
-            raise ArgumentError(f"nobody can dial {given['host']}; give the connector this host's own address")
-        return cls(**given)
+        given = {name: checked(name, extra[name]) for name in OWN if name in extra}
+        if host := os.environ.get("KVFABRIC_HOST") or os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST"):
+            given.setdefault("host", host)
+        if port := os.environ.get("KVFABRIC_PORT"):
+            given.setdefault("port", checked("port", int(port) if port.isdecimal() else port))
+        settings = cls(**given, network={name: extra[name] for name in OF_THE_FABRIC if name in extra})
+        advertised = str(settings.value("advertise") or "")
+        if settings.host in ANY_HOST and not advertised:
+            raise ArgumentError(
+                f"nobody can dial {settings.host}; give the connector this host's address, or advertise it"
+            )
+        if "]:" in advertised or advertised.count(":") == 1:
+            raise ArgumentError(
+                f"the connector's advertise is {advertised!r}, but each rank has its own port; give a host"
+            )
+        return settings
 
-    def listen(self) -> str:
-        return f"[{self.host}]:0" if ":" in self.host else f"{self.host}:0"
+    def value(self, name: str) -> Any:
+        """One of the fabric's settings, from wherever it will get it."""
+        return self.network.get(name, os.environ.get(f"KVFABRIC_{name.upper()}"))
+
+    def for_worker(self, number: int) -> "Settings":
+        """Each of a server's workers takes the ports after those of the one before."""
+        network = dict(self.network)
+        if str(tcp_port := self.value("tcp_port")).isdecimal():
+            network["tcp_port"] = int(tcp_port) + number
+        return replace(self, port=self.port and self.port + number, network=network)
+
+    def for_device(self, number: int) -> "Settings":
+        """A worker's second fabric only dials, so any port will do."""
+        return self if number == 0 else replace(self, port=0)
+
+    @property
+    def of_fabric(self) -> dict[str, Any]:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return self.network | {"listen": f"{host}:{self.port}"}
+
+
+def checked(name: str, value: object) -> Any:
+    kind = OWN[name]
+    if kind is float and not (isinstance(value, int | float) and type(value) is not bool and 0 < value <= 86_400):
+        raise ArgumentError(f"the connector's {name} is {value!r}, but must be above 0 and at most 86400")
+    if kind is int and not (type(value) is int and 0 <= value < 1 << 16):
+        raise ArgumentError(f"the connector's {name} is {value!r}, but must be a whole number from 0 to 65535")
+    if kind is not float and type(value) is not kind:
+        raise ArgumentError(f"the connector's {name} is {value!r}, but must be a {kind.__name__}")
+    return value

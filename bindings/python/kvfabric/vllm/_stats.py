@@ -1,40 +1,62 @@
 """Transfer statistics, for vLLM's log and its /metrics. Each rank counts its own share."""
 
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
 from .._pending import Report
+from ..errors import AbortedError, DeadlineError, Error, MismatchError, PeerError, ResourceError
 
 COUNTERS = {
     "sent_bytes": "KV bytes that were delivered",
     "loaded_bytes": "KV bytes that were received",
+    "fallbacks": "Rails that went down, and whose bytes took another",
+}
+FAILURES = {
     "failed_sends": "Offers that were declined, withdrawn or lost, or whose lease ended",
     "failed_loads": "Loads that failed",
 }
 HISTOGRAMS = {
     "wire_seconds": "How long a load had a slice in flight",
-    "exposed_seconds": "From the end of prefill until a load had landed",
+    "exposed_seconds": "From the last layer's release until a load had landed",
+}
+REASONS = {
+    AbortedError: "aborted",
+    DeadlineError: "deadline",
+    MismatchError: "mismatch",
+    PeerError: "peer",
+    ResourceError: "resource",
 }
 BUCKETS = [0.0001 * 2**power for power in range(20)]
 
 
 @dataclass
 class Stats(KVConnectorStats):
-    """`data` has a list of observations for each name."""
+    """`data` has a list of observations for each name with its labels, such as "failed_loads tcp peer"."""
 
-    def count(self, name: str, value: float = 1) -> None:
-        self.data.setdefault(name, []).append(value)
+    def count(self, name: str, *labels: str, value: float = 1) -> None:
+        self.data.setdefault(" ".join([name, *labels]), []).append(value)
 
-    def sent(self, reports: list[Report]) -> None:
-        self.count("sent_bytes", sum(report.nbytes for report in reports))
+    def sent(self, report: Report) -> None:
+        self.count_bytes("sent_bytes", report)
 
     def loaded(self, reports: list[Report]) -> None:
-        self.count("loaded_bytes", sum(report.nbytes for report in reports))
-        self.count("wire_seconds", max(report.wire for report in reports))
-        self.count("exposed_seconds", max(report.exposed for report in reports))
+        for report in reports:
+            self.count_bytes("loaded_bytes", report)
+        rails = reports[0].rails
+        lane = lane_of(max(rails, key=rails.__getitem__, default=reports[0].lane))
+        self.count("wire_seconds", lane, value=max(report.wire for report in reports))
+        self.count("exposed_seconds", lane, value=max(report.exposed for report in reports))
+
+    def count_bytes(self, name: str, report: Report) -> None:
+        for rail, nbytes in report.rails.items():
+            self.count(name, lane_of(rail), value=nbytes)
+
+    def failed(self, what: str, lane: str, error: Error) -> None:
+        self.count(f"failed_{what}", lane, REASONS.get(type(error), "other"))
 
     def take(self) -> "Stats | None":
         taken = Stats().add(self.data)
@@ -56,24 +78,37 @@ class Stats(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, float]:
-        sums = {name: sum(self.data[name]) for name in COUNTERS if name in self.data}
-        medians = {name: statistics.median(self.data[name]) for name in HISTOGRAMS if name in self.data}
+        by_name: defaultdict[str, list[float]] = defaultdict(list)
+        for key, values in self.data.items():
+            by_name[key.partition(" ")[0]] += values
+        sums = {name: sum(values) for name, values in by_name.items() if name not in HISTOGRAMS}
+        medians = {name: statistics.median(values) for name, values in by_name.items() if name in HISTOGRAMS}
         return sums | {f"median_{name}": round(value, 6) for name, value in medians.items()}
+
+
+def lane_of(rail: str) -> str:
+    return rail.partition("/")[0].replace(" ", "_")
 
 
 class Metrics(KVConnectorPromMetrics):
     def __init__(self, config: Any, types: Any, labels: list[str], engines: dict[int, list[object]]) -> None:
         super().__init__(config, types, labels, engines)
-        self.recorders: dict[tuple[int, str], Any] = {}
-        for name, text in (COUNTERS | HISTOGRAMS).items():
-            described = {"name": f"vllm:kvfabric_{name}", "documentation": text, "labelnames": labels}
-            counts = name in COUNTERS
-            family = self._counter_cls(**described) if counts else self._histogram_cls(**described, buckets=BUCKETS)
-            for engine, values in engines.items():
-                metric = family.labels(*values)
-                self.recorders[engine, name] = metric.inc if counts else metric.observe
+        self.engines = engines
+        self.families: dict[str, Any] = {}
+        for name, text in (COUNTERS | FAILURES | HISTOGRAMS).items():
+            own = ["lane", "reason"] if name in FAILURES else ["lane"]
+            described = {"name": f"vllm:kvfabric_{name}", "documentation": text, "labelnames": [*labels, *own]}
+            if name in HISTOGRAMS:
+                self.families[name] = self._histogram_cls(**described, buckets=BUCKETS)
+            else:
+                self.families[name] = self._counter_cls(**described)
+            # So that each name is there from the start, for a query to find.
+            for values in engines.values():
+                self.families[name].labels(*values, *["none", "other"][: len(own)])
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        for name, values in transfer_stats_data.items():
+        for key, values in transfer_stats_data.items():
+            name, *labels = key.split(" ")
+            metric = self.families[name].labels(*self.engines[engine_idx], *labels)
             for value in values:
-                self.recorders[engine_idx, name](value)
+                (metric.observe if name in HISTOGRAMS else metric.inc)(value)

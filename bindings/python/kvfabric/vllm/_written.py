@@ -1,0 +1,83 @@
+"""Which layers a step has written, as far as vLLM's calls around each attention layer show it."""
+
+from collections import Counter
+
+from vllm.logger import init_logger
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.worker import ubatching
+
+from ._layer import Layer
+
+logger = init_logger("vllm.kvfabric")
+
+
+class Written:
+    """Each call gives the layers that have just become final, by their place in `layers`."""
+
+    def __init__(self, layers: list[Layer], micro_batches: int) -> None:
+        self.layers = layers
+        self.micro_batches = micro_batches
+        # A draft model may run several times in a step, so its layers wait for the end.
+        self.places = {layer.name: place for place, layer in enumerate(layers) if not layer.is_draft}
+        self.early = {layer.name for layer in layers if is_written_before_attention(layer)}
+        # Recurrent layers and indexers make no call. Each is final once a later layer of its stack has begun.
+        silent = [place for place in self.places.values() if not isinstance(layers[place].module, Attention)]
+        self.silent = sorted(silent, key=lambda place: layers[place].number or 0)
+        self.numbers = [layer.number for layer in layers]
+        self.stacks = [layer.stack for layer in layers]
+        self.waiting: set[int] = set()
+        self.silent_waiting: list[int] = []
+        self.calls: Counter[tuple[str, bool]] = Counter()
+
+    def begin_step(self) -> None:
+        self.waiting = set(range(len(self.layers)))
+        self.silent_waiting = list(self.silent)
+        self.calls.clear()
+
+    def before_attention(self, name: str) -> list[int]:
+        if not self.is_last_call(name, after=False):
+            return []
+        place = self.places[name]
+        return self.take(self.silent_before(place) + ([place] if name in self.early else []))
+
+    def after_attention(self, name: str) -> list[int]:
+        return self.take([self.places[name]]) if self.is_last_call(name, after=True) else []
+
+    def at_end_of_step(self) -> list[int]:
+        if self.early and not self.calls:
+            logger.info_once("KV leaves after each step whose layers make no call, as under a full CUDA graph")
+        return self.take(sorted(self.waiting))
+
+    def is_complete(self) -> bool:
+        return not self.waiting
+
+    def is_last_call(self, name: str, after: bool) -> bool:
+        """Under dual-batch overlap each layer runs once for each micro-batch, and a request may lie in several."""
+        self.calls[name, after] += 1
+        return name in self.places and self.calls[name, after] == (self.micro_batches if ubatching.dbo_enabled() else 1)
+
+    def silent_before(self, place: int) -> list[int]:
+        number = self.numbers[place]
+        earlier = []
+        for other in self.silent_waiting:
+            other_number = self.numbers[other]
+            if number is None or (other_number or 0) >= number:
+                break
+            if other_number is not None and self.stacks[other] == self.stacks[place]:
+                earlier.append(other)
+        if earlier:
+            self.silent_waiting = [other for other in self.silent_waiting if other not in earlier]
+        return earlier
+
+    def take(self, places: list[int]) -> list[int]:
+        taken = [place for place in places if place in self.waiting]
+        self.waiting.difference_update(taken)
+        return taken
+
+
+def is_written_before_attention(layer: Layer) -> bool:
+    """Most of vLLM's own back ends write K and V in an operator of their own. A model's own back end may do more."""
+    if type(layer.module) is not Attention:
+        return False
+    backend = layer.module.attn_backend
+    return backend.__module__.startswith("vllm.v1.attention.") and not backend.forward_includes_kv_cache_update
