@@ -1,33 +1,16 @@
 """Small random models in vLLM: sliding windows, MLA, and servers of unlike parallelism."""
 
 import json
-import random
-import shutil
-from pathlib import Path
 
 import pytest
-import torch
+from models import LLAMA, random_text, save_model
 from servers import alone, answer, counting, eventually, holds_no_block, router, running, through_proxy, tokens_of, vllm
-from transformers import AutoConfig, AutoModelForCausalLM
 
-TOKENIZER = Path(__file__).parents[3] / "tests/goldens/tiny/llama-head-64"
-COMMON = {
-    "vocab_size": 320,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 1024,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-    "pad_token_id": 2,
-    # Large, so that the answer depends on every token's KV.
-    "initializer_range": 0.3,
-}
 WINDOWS = {"sliding_window": 50, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "q_lora_rank": None}
 # On the CPU, vLLM sets its pipeline up only when it compiles the model.
 TRACED = ["--compilation-config", '{"mode": 2, "backend": "eager"}']
+FP8 = ["--dtype", "bfloat16", "--kv-cache-dtype", "fp8"]
 CASES = {
     "windows": (
         "gemma3_text",
@@ -41,20 +24,10 @@ CASES = {
         [],
         [],
     ),
-    "stages_to_ranks": ("llama", {"num_key_value_heads": 2, "head_dim": 64}, ["-pp", "2", *TRACED], ["-tp", "2"]),
+    "stages_to_ranks": ("llama", LLAMA, ["-pp", "2", *TRACED], ["-tp", "2"]),
+    "fp8": ("llama", LLAMA, [*FP8, "--block-size", "32"], [*FP8, "--block-size", "64"]),
     "replicas": ("llama", {"num_key_value_heads": 1, "head_dim": 64}, ["-tp", "2"], ["-tp", "2"]),
 }
-
-
-def save_model(folder, family, sizes):
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON | sizes)).save_pretrained(folder)
-    for file in TOKENIZER.glob("tokenizer*"):
-        shutil.copy(file, folder)
-
-
-def random_text(seed):
-    return random.Random(seed).choices(range(3, 259), k=700)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -83,8 +56,22 @@ def test_the_tokens_are_a_single_servers(case, tmp_path):
         eventually(lambda: holds_no_block(prefill) and holds_no_block(decode))
 
 
+def test_a_window_that_prefill_found_in_its_prefix_cache_fills_larger_blocks(tmp_path):
+    save_model(tmp_path, *CASES["windows"][:2])
+    prefill = vllm("kv_producer", "--block-size", "32", model=tmp_path)
+    with running(prefill, vllm("kv_consumer", "--block-size", "128", model=tmp_path)) as (_, decode):
+        text = random_text(0)
+        # Prefill's window then starts at 480, and decode's first block at 384.
+        prefill.tokens(text[:545])
+        with counting(decode) as counts:
+            split = through_proxy(prefill, decode, text[:550])
+        assert (split, counts["computed"]) == (alone(decode, text[:550]), 1)
+        # A hit at 512 would need the part of that block which never came.
+        assert decode.tokens(text[:520]) == alone(decode, text[:520])
+
+
 def test_a_preempted_prefill_is_offered_again_and_the_router_outlives_its_server(tmp_path):
-    save_model(tmp_path, "llama", {"num_key_value_heads": 2, "head_dim": 64, "initializer_range": 0.1})
+    save_model(tmp_path, "llama", LLAMA | {"initializer_range": 0.1})
     # The prompt fits when it comes, but the streams before it grow while it is computed.
     tight = ["--block-size", "32", "--num-gpu-blocks-override", "33", "--max-num-batched-tokens", "16"]
     with running(vllm("kv_producer", *tight, model=tmp_path), vllm("kv_consumer", model=tmp_path)) as (prefill, decode):

@@ -55,6 +55,8 @@ class Layer:
             return False
         if spec.tokens_per_state < 1 or hasattr(spec, "components"):
             return False
+        if getattr(spec, "cache_role", None) == "indexer" and spec.dtype.itemsize == 1:
+            return False
         if spec.kv_quant_mode.is_per_token_head:
             return True
         is_packed = spec.state_content_bytes is not None or spec.kv_quant_mode.name not in DENSE
