@@ -19,6 +19,11 @@ def test_the_short_example_runs():
     assert run("handoff.py") == "81920 bytes landed by shm\n"
 
 
+def test_the_hybrid_example_moves_every_plane():
+    attention, state, logits = 20 * 2 * (192 + 128) * 2, 8 * 64 * 16 * 4, 50_000 * 4
+    assert run("hybrid.py") == f"{attention + state + logits} bytes landed by shm\n"
+
+
 def test_kv_from_transformers_continues_in_another_process_with_the_golden_tokens():
     need("transformers")
     goldens = map(json.loads, (ROOT / "tests/goldens/smollm2.jsonl").read_text().splitlines())
