@@ -71,6 +71,7 @@ class Server:
     is_last_stage: bool = True
     head_counts: dict = field(default_factory=dict)
     zeroes: bool = False
+    settles_states_late: bool = False
 
     def __enter__(self):
         self.tensors = [self.allocate() for _ in range(self.ranks)]
@@ -125,7 +126,7 @@ class Server:
             kv_transfer_config=KVTransferConfig(kv_connector="KvfabricConnector", kv_role="kv_both"),
             model_config=model,
             parallel_config=parallel,
-            cache_config=Fake(cache_dtype="auto"),
+            cache_config=Fake(cache_dtype="auto", use_kda_recoverssm=self.settles_states_late),
             speculative_config=self.draft and Fake(method="eagle", draft_model_config=draft, kv_cache_dtype=None),
             compilation_config=Fake(static_forward_context={name: module_for(name) for name in self.tensors[0]}),
         )
@@ -155,7 +156,7 @@ class Server:
     def offer(self, groups, tokens):
         """Begins the step that computes a whole prompt, and says where that is on offer."""
         ticket = next(TICKETS)
-        self.begin_step(Orders(chunks=[Chunk(ticket, str(ticket), True, 0, tokens, groups, Note(b"p" * 16))]))
+        self.begin_step(Orders({ticket: str(ticket)}, [Chunk(ticket, 0, tokens, groups, Note(b"p" * 16))]))
         addresses = {address for each in self.connectors for address in each.get_handshake_metadata().addresses}
         return Source(str(ticket), tuple(addresses), tokens)
 

@@ -1,6 +1,7 @@
 """What no CPU server can run: vLLM's own specs over tensors laid out as on a GPU, which need no mirror."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace as Fake
 from unittest.mock import patch
 
 import pytest
@@ -12,7 +13,7 @@ from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.v1.worker import ubatching
 
 import kvfabric
-from kvfabric.vllm import KvfabricConnector, _versions
+from kvfabric.vllm import KvfabricConnector, _params, _versions
 from kvfabric.vllm._messages import Blocks
 
 FULL = "FullAttentionManager"
@@ -195,6 +196,21 @@ def test_context_parallel_ranks_each_get_their_turns():
             assert torch.equal(landed, rows(prefill, name(0), 0, OURS)[:, own])
 
 
+def test_packed_pages_under_context_parallelism_name_the_flag_that_they_need():
+    with pytest.raises(kvfabric.ArgumentError, match="give --cp-kv-cache-interleave-size 16"):
+        Server([(FULL, sparse_model())], 2, turns=2).__enter__()
+
+
+def test_a_cache_with_keys_alone_is_shared_by_head():
+    def server(ranks):
+        return Server([(FULL, {name(0): attention(4 // ranks, head_size_v=0)})], ranks)
+
+    with server(2) as prefill, server(1) as decode:
+        assert hand_off(prefill, decode)
+        sent = all_heads(prefill, name(0), OURS, 4)[:, :TOKENS]
+        assert torch.equal(rows(decode, name(0), 0, THEIRS)[:, :TOKENS], sent)
+
+
 def drafted(draft="eagle head", order=1, **more):
     layers = [name(0), name(1), "mtp.layers.0.self_attn.attn"][::order]
     return Server([(FULL, dict.fromkeys(layers, attention(2)))], draft=draft, **more)
@@ -223,26 +239,52 @@ def released_by(connector, call, layer):
     return {sender.cache.layers[place].name for place in before - sender.written.waiting}
 
 
-def test_layers_leave_as_they_are_written_and_the_last_brings_the_commit():
+def run_step(prefill, layers, groups=None):
+    """Gives what each call releases, where these layers each call before and after their attention."""
+    prefill.offer(groups or {0: Blocks(OURS, 0, TOKENS)}, TOKENS)
+    released = [released_by(prefill.connectors[0], call, layer) for layer in layers for call in ("before", "after")]
+    prefill.end_step()
+    return released
+
+
+def test_layers_leave_as_they_are_written_from_the_second_step_on():
     with hybrid(1) as prefill:
-        prefill.offer(hybrid_tables(OURS, 3), TOKENS)
-        assert released_by(prefill.connectors[0], "before", name(1)) == {name(0, "linear_attn"), name(1)}
-        assert released_by(prefill.connectors[0], "after", name(1)) == set()
+        assert run_step(prefill, [name(1)], hybrid_tables(OURS, 3)) == [set(), set()]
+        assert run_step(prefill, [name(1)], hybrid_tables(OURS, 3)) == [{name(0, "linear_attn"), name(1)}, set()]
+
+
+def test_drafts_and_states_that_are_settled_after_sampling_wait_for_the_end_of_the_step():
     with drafted() as prefill:
-        prefill.offer({0: Blocks(OURS, 0, TOKENS)}, TOKENS)
-        assert released_by(prefill.connectors[0], "after", "mtp.layers.0.self_attn.attn") == set()
-    with Server([(FULL, {name(0): attention(2)})]) as prefill, Server([(FULL, {name(0): attention(2)})]) as decode:
+        steps = [run_step(prefill, [name(0), "mtp.layers.0.self_attn.attn"]) for _ in range(2)]
+        assert steps[1] == [{name(0)}, set(), set(), set()]
+    with hybrid(1, settles_states_late=True) as prefill:
+        steps = [run_step(prefill, [name(1)], hybrid_tables(OURS, 3)) for _ in range(2)]
+        assert steps[1] == [{name(1)}, set()]
+
+
+def plain(layers):
+    return Server([(FULL, {name(layer): attention(2) for layer in range(layers)})])
+
+
+def test_the_last_layer_brings_the_commit():
+    with plain(1) as prefill, plain(1) as decode:
+        run_step(prefill, [name(0)])
         decode.load(prefill.offer({0: Blocks(OURS, 0, TOKENS)}, TOKENS), {0: Blocks(THEIRS, 0, TOKENS)})
         prefill.connectors[0].wait_for_layer_load(name(0))
         assert decode.wait_until_loaded()
 
 
+def test_a_layer_that_runs_twice_leaves_after_its_last_run():
+    with plain(3) as prefill:
+        steps = [run_step(prefill, [name(0), name(1), name(1), name(2)]) for _ in range(2)]
+        assert steps[1][::2] == [{name(0)}, set(), {name(1)}, {name(2)}]
+
+
 def test_under_dual_batch_overlap_a_layer_leaves_after_its_second_half():
-    with Server([(FULL, {name(0): attention(2), name(1): attention(2)})]) as prefill:
-        prefill.offer({0: Blocks(OURS, 0, TOKENS)}, TOKENS)
+    with plain(2) as prefill:
+        run_step(prefill, [name(0)])
         with patch.object(ubatching, "dbo_enabled", lambda: True):
-            calls = [released_by(prefill.connectors[0], call, name(0)) for call in ["before", "after"] * 2]
-        assert calls == [set(), set(), {name(0)}, set()]
+            assert run_step(prefill, [name(0), name(0)]) == [set(), set(), {name(0)}, set()]
 
 
 def test_a_server_hands_off_again_after_sleep_and_ends_what_was_under_way():
@@ -257,6 +299,18 @@ def test_a_server_hands_off_again_after_sleep_and_ends_what_was_under_way():
         with prefill.as_rank(0):
             connector.restore_kv_caches()
         assert hand_off(prefill, decode, hybrid_tables(OURS, 3), hybrid_tables(THEIRS, 5))
+
+
+def test_a_server_that_is_given_no_image_takes_the_word_of_prefill_for_it():
+    def digest(images, told=None):
+        params = {"do_remote_prefill": True, "kvfabric": {"media": told}}
+        features = [Fake(identifier=image) for image in images]
+        request = Fake(prompt_token_ids=[1, 2], lora_request=None, mm_features=features, kv_transfer_params=params)
+        return _params.digest(request, 2)
+
+    assert digest(["cat"]) == digest([], told=["cat"])
+    assert digest(["cat"]) != digest(["dog"], told=["cat"])
+    assert digest([]) == digest([], told=[["cat"]]) != digest(["cat"])
 
 
 def test_decode_keeps_full_graphs_and_pages_are_head_major():

@@ -96,26 +96,47 @@ def test_both_servers_log_their_peers_lane(servers):
     assert all(" is reached by shm: " in server.output() for server in servers)
 
 
-def test_under_multi_connector_and_data_parallelism_and_a_retry_elsewhere_hears_at_once(model, servers, tmp_path):
-    ours = {"kv_connector": "KvfabricConnector", "kv_role": "kv_consumer"}
+@pytest.fixture(scope="module")
+def multi(model, tmp_path_factory):
+    """A server with a second connector, which keeps prompts in files and loads them during a step."""
+    ours = {"kv_connector": "KvfabricConnector", "kv_role": "kv_both"}
     ours["kv_connector_extra_config"] = {"load_timeout": 3600}
     other = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-    other["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path)}
-    config = {"kv_connector": "MultiConnector", "kv_role": "kv_consumer", "kv_load_failure_policy": "recompute"}
+    other["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path_factory.mktemp("store"))}
+    config = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
     config["kv_connector_extra_config"] = {"connectors": [ours, other]}
-    multi = Process(vllm_command(None, "--kv-transfer-config", json.dumps(config), model=model))
-    with running(vllm("kv_producer", "-dp", "2", model=model), multi) as (prefill, decode):
+    flags = ["--no-enable-prefix-caching", "--block-size", "32", "--kv-transfer-config", json.dumps(config)]
+    with running(Process(vllm_command(None, *flags, model=model))) as (server,):
+        yield server
+
+
+def test_a_prefix_that_another_connector_loaded_is_handed_off_too(servers, multi):
+    decode = servers[1]
+    prompt = random_text(9, 100)
+    expected = multi.tokens(prompt)
+    with counting(multi) as at_prefill, counting(decode) as at_decode:
+        assert through_proxy(multi, decode, prompt) == expected
+    assert (at_prefill["loaded"], at_decode["loaded"]) == (96, 99)
+    assert_freed_before_the_lease_ends(multi)
+
+
+def test_a_retry_on_another_decode_server_hears_at_once(servers, multi):
+    params = offered(servers[0], prompt := random_text(20, 100))
+    assert servers[1].tokens(prompt, kv_transfer_params=params) == multi.tokens(prompt, kv_transfer_params=params)
+    assert "another receiver has taken the offer" in multi.output()
+    assert multi.metric("kvfabric_failed_loads_total", 'lane="shm",model_name') == 1
+
+
+def test_data_parallel_engines_each_hand_off_to_a_server_with_two_connectors(model, servers, multi):
+    # On the CPU, each engine wants a NUMA node of its own.
+    one_node = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+    with running(vllm("kv_producer", "-dp", "2", model=model, environment=one_node)) as (prefill,):
         engines = set()
         for seed in range(10, 16):
             params = offered(prefill, prompt := random_text(seed, 100))
             engines.add(params["remote_engine_id"])
-            with counting(decode) as counts:
-                split = decode.tokens(prompt, kv_transfer_params=params)
+            with counting(multi) as counts:
+                split = multi.tokens(prompt, kv_transfer_params=params)
             assert (split, counts["loaded"]) == (alone(servers[1], prompt), 99)
         assert len(engines) == 2
         eventually(lambda: holds_no_block(prefill))
-
-        params = offered(servers[0], prompt := random_text(20, 100))
-        assert servers[1].tokens(prompt, kv_transfer_params=params) == decode.tokens(prompt, kv_transfer_params=params)
-        assert "another receiver has taken the offer" in decode.output()
-        assert decode.metric("kvfabric_failed_loads_total", 'lane="shm",model_name') == 1

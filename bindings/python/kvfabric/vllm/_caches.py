@@ -1,6 +1,8 @@
 """One rank's cache tensors as a fabric. Where vLLM keeps some in host memory, each device has its own."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +38,14 @@ class Paging:
     def page_tokens(self) -> int:
         return self.group.block_tokens // self.split
 
+    def check_turns(self) -> None:
+        tokens, ranks, _ = self.stripe
+        if ranks > 1 and tokens % self.page_tokens and not all(layer.has_rows for layer in self.layers):
+            raise ArgumentError(
+                "this model's packed pages move whole, so context-parallel ranks must take turns by pages; "
+                f"give --cp-kv-cache-interleave-size {self.group.block_tokens}"
+            )
+
     def pages(self, blocks: list[int]) -> list[int]:
         if self.split == 1:
             return blocks
@@ -67,8 +77,10 @@ class Cache:
             first = members[0]
             split = 1 if group.is_slot else first.spec.num_states // first.tensor.shape[2]
             self.pagings.append(Paging(str(group.index), group, members, split, stripe))
+            self.pagings[-1].check_turns()
         self.fabric = self.start(config, settings, place)
         self.peers = Peers(self.fabric)
+        self.own_stream = torch.cuda.Stream() if layers[0].tensor.is_cuda else None
 
     def start(self, config: Any, settings: Settings, place: Place) -> Fabric:
         planes = {layer.name: planes_of(layer, config, place) for layer in self.layers}
@@ -133,14 +145,25 @@ class Cache:
         start = paging.held_before(positions.start)
         end = paging.held_before(positions.stop)
         pages = paging.pages(blocks)
-        for layer in paging.layers:
-            tensor = layer.mirror.plain if layer.mirror else layer.tensor
-            units = tensor.shape[-2] if layer.has_rows else 1
-            first = -(-start * units // paging.page_tokens)
-            last = end * units // paging.page_tokens
-            for page in range(first // units, -(-last // units)):
-                rows = slice(max(first - page * units, 0), last - page * units) if layer.has_rows else slice(None)
-                tensor[pages[page], ..., rows, :].zero_()
+        with self.at_once():
+            for layer in paging.layers:
+                tensor = layer.mirror.plain if layer.mirror else layer.tensor
+                units = tensor.shape[-2] if layer.has_rows else 1
+                first = -(-start * units // paging.page_tokens)
+                last = end * units // paging.page_tokens
+                for page in range(first // units, -(-last // units)):
+                    rows = slice(max(first - page * units, 0), last - page * units) if layer.has_rows else slice(None)
+                    tensor[pages[page], ..., rows, :].zero_()
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """Queued behind the model's kernels, a write could come after its block had gone to another load."""
+        if self.own_stream is None:
+            yield
+            return
+        with torch.cuda.stream(self.own_stream):
+            yield
+        self.own_stream.synchronize()
 
 
 def register(

@@ -127,7 +127,7 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
             self.links |= news.links
 
     def has_pending_block_frees(self) -> bool:
-        return bool(self.offers.closed)
+        return self.offers.frees_blocks_soon()
 
     def has_pending_push_work(self) -> bool:
         return bool(self.offers.held or self.offers.withdrawn or self.loads.under_way)
@@ -144,6 +144,8 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
 
     def params_for_decode(self, prefill: Prefill, block_ids: Any) -> dict[str, Any]:
         offered = {"id": prefill.family.id, "tokens": prefill.end, "prefill_seconds": time.monotonic() - prefill.began}
+        if media := _params.media(prefill.request):
+            offered["media"] = media
         address = next(address for rank in self.ranks for address in rank.addresses if address)
         host, _, port = address.rpartition(":")
         # Proxies that were written for the NIXL connector look for all but the last.

@@ -52,8 +52,6 @@ class Chunk:
 
     ticket: int
     """The scheduler's number for the offer. An id may come again, and a ticket never does."""
-    id: str
-    first: bool
     start: int
     end: int
     groups: dict[int, Blocks]
@@ -90,7 +88,11 @@ class Load:
 
 @dataclass
 class Orders(KVConnectorMetadata):
+    opened: dict[int, str] = field(default_factory=dict)
+    """From each new offer's ticket to its id."""
     chunks: list[Chunk] = field(default_factory=list)
+    computed: list[Chunk] = field(default_factory=list)
+    """Chunks that earlier steps wrote."""
     withdrawn: list[Withdrawal] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
     declined: list[int] = field(default_factory=list)

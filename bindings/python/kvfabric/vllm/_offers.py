@@ -20,6 +20,8 @@ from ._messages import Blocks, Chunk, News, Note, Orders, Tally, Withdrawal
 LARGEST_BLOCK = 256
 NULL_BLOCK = 0
 FAMILIES_REMEMBERED = 16_384
+# vLLM preempts nobody while blocks are about to be freed. An offer that has waited this long may wait out its lease.
+SECONDS_TO_BE_TAKEN = 1.0
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Prefill:
     """Of its present offer."""
     end: int = 0
     groups: dict[int, Blocks] = field(default_factory=dict)
+    is_withheld: bool = False
+    """Another connector may load its prefix during a step, and may fail. So nothing leaves until it has ended well."""
 
     @property
     def id(self) -> str:
@@ -75,8 +79,9 @@ class Offers:
         self.tickets = itertools.count()
         self.tally = Tally(config.parallel_config.world_size)
         self.withdrawn: list[Withdrawal] = []
-        # Those that will end with no further step of their request.
-        self.closed: set[int] = set()
+        self.computed: list[Chunk] = []
+        # Those that will end with no further step of their request, and since when.
+        self.closed: dict[int, float] = {}
 
     def add(self, request: Any) -> None:
         entry = _params.ours(request, "do_remote_decode")
@@ -115,50 +120,55 @@ class Offers:
 
     def plan(self, step: Any, orders: Orders) -> None:
         for request_id in step.preempted_req_ids or ():
-            if (prefill := self.prefills.get(request_id)) and prefill.end < prefill.request.num_prompt_tokens:
+            prefill = self.prefills.get(request_id)
+            if prefill and (prefill.is_withheld or prefill.end < prefill.request.num_prompt_tokens):
                 self.withdraw(prefill, "its request was preempted")
                 # A receiver that was waiting has now computed the prompt itself.
                 prefill.offers &= not prefill.family.named
                 prefill.ticket = None
                 prefill.end = 0
         for request_id, tokens in step.num_scheduled_tokens.items():
-            if (prefill := self.prefills.get(request_id)) and (chunk := self.next_chunk(prefill, tokens)):
-                orders.chunks.append(chunk)
+            if prefill := self.prefills.get(request_id):
+                prefill.is_withheld |= prefill.end == 0 and step.has_sync_kv_loads
+                self.advance(prefill, tokens, orders)
         orders.withdrawn = self.withdrawn
+        orders.computed = self.computed
         self.withdrawn = []
+        self.computed = []
 
-    def next_chunk(self, prefill: Prefill, scheduled: int) -> Chunk | None:
+    def advance(self, prefill: Prefill, scheduled: int, orders: Orders) -> None:
         request = prefill.request
         start = prefill.end
-        end = min(request.num_computed_tokens + scheduled, request.num_prompt_tokens)
-        if end <= start:
-            return None
-        prefill.end = end
-        if not prefill.offers:
-            return None
-        first = prefill.ticket is None
-        ticket = self.open(prefill) if prefill.ticket is None else prefill.ticket
+        prefill.end = max(start, min(request.num_computed_tokens + scheduled, request.num_prompt_tokens))
+        if prefill.end == start or not prefill.offers:
+            return
+        ticket = self.open(prefill, orders) if prefill.ticket is None else prefill.ticket
         if ticket not in self.held:
-            return None
+            return
         all_blocks = self.manager.get_blocks(request.request_id).blocks
         for group in self.groups:
             added = self.lengthen(prefill, group, all_blocks[group.index])
             self.manager.block_pool.touch(added)
             self.held[ticket].blocks += added
+        if not prefill.is_withheld:
+            orders.chunks.append(self.chunk(prefill, ticket, start))
+
+    def chunk(self, prefill: Prefill, ticket: int, start: int) -> Chunk:
         note = None
-        if end == request.num_prompt_tokens:
-            note = Note(_params.digest(request, end))
-            self.closed.add(ticket)
+        if prefill.end == prefill.request.num_prompt_tokens:
+            note = Note(_params.digest(prefill.request, prefill.end))
+            self.closed[ticket] = time.monotonic()
         begun = {index: blocks for index, blocks in prefill.groups.items() if blocks.start < blocks.end}
         groups = {index: replace(blocks, ids=list(blocks.ids)) for index, blocks in begun.items()}
-        return Chunk(ticket, prefill.id, first, start, end, groups, note)
+        return Chunk(ticket, start, prefill.end, groups, note)
 
-    def open(self, prefill: Prefill) -> int:
+    def open(self, prefill: Prefill, orders: Orders) -> int:
         prefill.ticket = next(self.tickets)
         prefill.began = time.monotonic()
         prefill.groups = {group.index: Blocks(start=self.first_wanted(prefill, group)) for group in self.groups}
         prefill.family.tickets.add(prefill.ticket)
         self.held[prefill.ticket] = Offer(prefill.id, prefill.family, prefill.prompt)
+        orders.opened[prefill.ticket] = prefill.id
         return prefill.ticket
 
     def first_wanted(self, prefill: Prefill, group: Group) -> int:
@@ -198,6 +208,8 @@ class Offers:
         """Gives the request's prefill if all of it has been computed."""
         prefill = self.prefills.pop(request.request_id, None)
         if prefill and well and prefill.end == request.num_prompt_tokens:
+            if prefill.is_withheld and prefill.ticket in self.held:
+                self.computed.append(self.chunk(prefill, prefill.ticket, 0))
             return prefill
         if prefill:
             self.withdraw(prefill, "its request was aborted")
@@ -211,8 +223,11 @@ class Offers:
 
     def end(self, ticket: int, reason: str) -> None:
         if offer := self.held.get(ticket):
-            self.closed.add(ticket)
+            self.closed[ticket] = time.monotonic()
             self.withdrawn.append(Withdrawal(ticket, offer.id, reason))
+
+    def frees_blocks_soon(self) -> bool:
+        return any(time.monotonic() - since < SECONDS_TO_BE_TAKEN for since in self.closed.values())
 
     def hear(self, news: News) -> None:
         for ticket in news.offers_declined:
@@ -223,5 +238,5 @@ class Offers:
         for ticket in self.tally.add(news.offers_ended):
             offer = self.held.pop(ticket)
             offer.family.tickets.discard(ticket)
-            self.closed.discard(ticket)
+            self.closed.pop(ticket, None)
             self.manager.block_pool.free_blocks(reversed(offer.blocks))

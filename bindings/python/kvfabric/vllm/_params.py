@@ -57,8 +57,16 @@ def is_address(value: Any) -> bool:
         return False
 
 
+def media(request: Any) -> list[str]:
+    """What identifies the prompt's images and sounds. A decode server that has only tokens takes prefill's word."""
+    if request.mm_features:
+        return [feature.identifier for feature in request.mm_features]
+    told = (ours(request, "do_remote_prefill") or {}).get("media")
+    return told if isinstance(told, list) and all(isinstance(each, str) for each in told) else []
+
+
 def digest(request: Any, tokens: int) -> bytes:
     """Of all that the KV of the first `tokens` positions depends on, besides the weights."""
     adapter = request.lora_request and request.lora_request.lora_name
-    others = repr((adapter, [feature.identifier for feature in request.mm_features or ()])).encode()
+    others = repr((adapter, media(request))).encode()
     return hashlib.blake2b(array("q", request.prompt_token_ids[:tokens]).tobytes() + others, digest_size=16).digest()

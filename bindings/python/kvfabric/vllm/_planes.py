@@ -91,7 +91,7 @@ def attention_shards(layer: Layer, config: Any, ranks: int) -> int | None:
     spec = layer.spec
     if spec.max_tp_shards is not None:
         return min(int(spec.max_tp_shards), ranks)
-    if spec.head_size_v == 0:
+    if _versions.is_replicated(spec, layer.module, layer.group.is_slot):
         return 1
     if spec.num_kv_heads > 1 or ranks == 1:
         return ranks

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vllm.logger import init_logger
@@ -47,17 +48,24 @@ class Sender:
             if offer and offer.sending:
                 offer.withdrawn = True
                 offer.sending.cancel(withdrawal.reason)
-        for chunk in orders.chunks:
-            if chunk.first:
-                self.offers[chunk.ticket] = self.open(chunk.id)
+        self.offers |= {ticket: self.open(id) for ticket, id in orders.opened.items()}
+        if self.cache and (computed := self.extend(orders.computed)):
+            send(self.cache, computed, range(len(self.cache.layers)), is_complete=True)
+        self.chunks = self.extend(orders.chunks)
+        if self.chunks:
+            self.written.begin_step()
+
+    def extend(self, chunks: list[Chunk]) -> list[tuple[Chunk, Sending]]:
+        """Gives the chunks that this rank is to send."""
+        extended = []
+        for chunk in chunks:
             if self.cache and (offer := self.offers.get(chunk.ticket)) and (sending := offer.sending):
                 try:
                     sending.extend(self.cache.tables(chunk.groups), chunk.end)
-                    self.chunks.append((chunk, sending))
+                    extended.append((chunk, sending))
                 except Error as error:
                     sending.cancel(str(error))
-        if self.chunks:
-            self.written.begin_step()
+        return extended
 
     def open(self, id: str) -> Offer:
         try:
@@ -80,19 +88,10 @@ class Sender:
             self.release(self.written.at_end_of_step())
 
     def release(self, layers: list[int]) -> None:
-        """Commits with the last layer, so that decode can start while the rest of this step is computed."""
-        if not layers or not self.cache:
-            return
-        stream = current_stream()
-        for layer in layers:
-            for chunk, sending in self.chunks:
-                self.cache.unpack(layer, chunk)
-                sending.release(layer, ALL_TOKENS if chunk.note else chunk.end, stream=stream)
-        if self.written.is_complete():
-            for chunk, sending in self.chunks:
-                if chunk.note:
-                    sending.commit(chunk.note.encode(), stream=stream)
-            self.chunks = []
+        if layers and self.cache:
+            send(self.cache, self.chunks, layers, self.written.is_complete())
+            if self.written.is_complete():
+                self.chunks = []
 
     def abandon(self) -> None:
         """The fabric has been closed, which has ended every offer."""
@@ -123,3 +122,15 @@ class Sender:
             self.stats.failed("sends", self.cache.peers.lane_of_callers() if self.cache else "none", error)
             return isinstance(error, AbortedError) and not offer.withdrawn
         return False
+
+
+def send(cache: Cache, chunks: list[tuple[Chunk, Sending]], layers: Iterable[int], is_complete: bool) -> None:
+    """Commits with the last layer, so that decode can start while the rest of this step is computed."""
+    stream = current_stream()
+    for layer in layers:
+        for chunk, sending in chunks:
+            cache.unpack(layer, chunk)
+            sending.release(layer, ALL_TOKENS if chunk.note else chunk.end, stream=stream)
+    for chunk, sending in chunks:
+        if is_complete and chunk.note:
+            sending.commit(chunk.note.encode(), stream=stream)

@@ -10,6 +10,7 @@ from ..errors import ArgumentError
 KNOWN = ("0.32.", "0.36.")
 CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1"
 HOOKS = "on_new_request bind_kv_cache_manager get_transfer_results build_connector_worker_meta has_pending_push_work"
+MODELS_WITH_REPLICATED_RINGS = ("vllm.models.glm5next.", "vllm.models.hy_v4_flash.", "vllm.models.qwen4_exp.")
 # For each module, names in it. Of names with a bar between them, one is enough.
 NEEDS = {
     f"{CONNECTOR}.base": [
@@ -92,6 +93,12 @@ def kinds(group: Any) -> set[str]:
     first = next(iter(getattr(spec, "kv_cache_specs", {}).values()), spec)
     decider = group.manager_cls if spec is None else type(first)
     return {base.__name__.removesuffix("Manager").removesuffix("Spec") for base in decider.__mro__}
+
+
+def is_replicated(spec: Any, module: Any, is_slot: bool) -> bool:
+    """Whether every rank has the same bytes, though the spec does not say so. A wrong no only refuses unlike ranks."""
+    is_latent = any("MLA" in base.__name__ for base in type(spec).__mro__)
+    return is_latent or (is_slot and type(module).__module__.startswith(MODELS_WITH_REPLICATED_RINGS))
 
 
 def first_kept(manager: Any, tokens: int) -> int:

@@ -32,7 +32,7 @@ class Worker:
         # vLLM hears of only the first of several ranks that hold all the same KV, and only a receiver has two caches.
         is_copy = parallel.decode_context_parallel_size == 1 and get_pcp_group().rank_in_group > 0
         sent = self.caches[0] if len(self.caches) == 1 and not is_copy else None
-        self.sender = Sender(sent, Written(sent.layers if sent else [], parallel.num_ubatches), settings, stats)
+        self.sender = Sender(sent, Written(sent.layers if sent else [], config), settings, stats)
         self.receiver = Receiver(self.caches, settings, stats, cache.needs_kv_cache_zeroing)
         for each in self.caches:
             logger.info("kvfabric has the cache of %d layers at %s", len(each.layers), each.fabric.address)

@@ -1,6 +1,7 @@
 """Which layers a step has written, as far as vLLM's calls around each attention layer show it."""
 
 from collections import Counter
+from typing import Any
 
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
@@ -12,13 +13,15 @@ logger = init_logger("vllm.kvfabric")
 
 
 class Written:
-    """Each call gives the layers that have just become final, by their place in `layers`."""
+    """Each call gives the layers that have just become final, by their place in `layers`.
 
-    def __init__(self, layers: list[Layer], micro_batches: int) -> None:
+    Some models run a layer several times in a step, and nothing declares it. So the first step only counts the calls.
+    """
+
+    def __init__(self, layers: list[Layer], config: Any) -> None:
         self.layers = layers
-        self.micro_batches = micro_batches
-        # A draft model may run several times in a step, so its layers wait for the end.
-        self.places = {layer.name: place for place, layer in enumerate(layers) if not layer.is_draft}
+        self.micro_batches = max(1, config.parallel_config.num_ubatches)
+        self.places = {layer.name: place for place, layer in enumerate(layers) if not is_written_late(layer, config)}
         self.early = {layer.name for layer in layers if is_written_before_attention(layer)}
         # Recurrent layers and indexers make no call. Each is final once a later layer of its stack has begun.
         silent = [place for place in self.places.values() if not isinstance(layers[place].module, Attention)]
@@ -28,6 +31,7 @@ class Written:
         self.waiting: set[int] = set()
         self.silent_waiting: list[int] = []
         self.calls: Counter[tuple[str, bool]] = Counter()
+        self.calls_in_a_step: Counter[tuple[str, bool]] = Counter()
 
     def begin_step(self) -> None:
         self.waiting = set(range(len(self.layers)))
@@ -44,8 +48,9 @@ class Written:
         return self.take([self.places[name]]) if self.is_last_call(name, after=True) else []
 
     def at_end_of_step(self) -> list[int]:
-        if self.early and not self.calls:
+        if self.places and not self.calls:
             logger.info_once("KV leaves after each step whose layers make no call, as under a full CUDA graph")
+        self.calls_in_a_step |= self.calls
         return self.take(sorted(self.waiting))
 
     def is_complete(self) -> bool:
@@ -53,8 +58,8 @@ class Written:
 
     def is_last_call(self, name: str, after: bool) -> bool:
         """Under dual-batch overlap each layer runs once for each micro-batch, and a request may lie in several."""
-        self.calls[name, after] += 1
-        return name in self.places and self.calls[name, after] == (self.micro_batches if ubatching.dbo_enabled() else 1)
+        self.calls[name, after] += 1 if ubatching.dbo_enabled() else self.micro_batches
+        return name in self.places and self.calls[name, after] == self.calls_in_a_step[name, after]
 
     def silent_before(self, place: int) -> list[int]:
         number = self.numbers[place]
@@ -73,6 +78,11 @@ class Written:
         taken = [place for place in places if place in self.waiting]
         self.waiting.difference_update(taken)
         return taken
+
+
+def is_written_late(layer: Layer, config: Any) -> bool:
+    """A draft model runs any number of times in a step. With RecoverSSM, states are settled after sampling."""
+    return layer.is_draft or (layer.group.is_slot and getattr(config.cache_config, "use_kda_recoverssm", False))
 
 
 def is_written_before_attention(layer: Layer) -> bool:
