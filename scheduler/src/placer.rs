@@ -167,16 +167,16 @@ impl Placer {
     /// The same for idle workers that look slow. Each counts as a job, which the caller must send.
     pub fn trials(&mut self, now: Seconds) -> Vec<Trial> {
         let Some(tokens) = self.last_tokens.filter(|_| now - self.last_active <= IDLE_AFTER) else { return Vec::new() };
-        let times = self.members.iter().flatten().map(|member| trial::prefill_time(member, tokens));
-        let fastest = times.fold(Seconds::INFINITY, Seconds::min);
+        let may_prefill = |member: &Member| self.policy != Policy::Split || member.role == Role::Prefill;
+        let rivals = self.members.iter().flatten().filter(|member| may_prefill(member));
+        let fastest = rivals.map(|member| trial::prefill_time(member, tokens)).fold(Seconds::INFINITY, Seconds::min);
         let start = |member: &mut Member| {
             let job = trial::due(member, tokens, fastest, self.geometry.block_tokens, now)?;
             member.add(job, now);
             member.foresee(&self.slots);
             Some(Trial { worker: member.id, tokens: job.tokens })
         };
-        let may_prefill = |member: &&mut Member| self.policy != Policy::Split || member.role == Role::Prefill;
-        self.members.iter_mut().flatten().filter(may_prefill).filter_map(start).collect()
+        self.members.iter_mut().flatten().filter(|member| may_prefill(member)).filter_map(start).collect()
     }
 
     fn search<'a>(&'a self, request: &'a Request<'a>, now: Seconds) -> Search<'a> {

@@ -72,8 +72,10 @@ fn an_idle_worker_that_looks_slow_gets_a_trial_now_and_then() {
 
     let mut placer = idle(Policy::Split, 1, 2);
     route(&mut placer, 0.0);
-    placer.report(WorkerId(2), slow, u64::MAX, 5.0);
+    placer.report(WorkerId(2), slow.clone(), u64::MAX, 5.0);
     assert_eq!(placer.trials(5.0), [], "a worker that never prefills needs no trial");
+    placer.report(WorkerId(0), slow, u64::MAX, 6.0);
+    assert_eq!(placer.trials(20.0), [], "and it takes no prompt from a slower one");
 }
 
 #[test]
