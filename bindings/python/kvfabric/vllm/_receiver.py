@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import time
 from dataclasses import dataclass, field
 
 from vllm.logger import init_logger
@@ -17,8 +18,10 @@ from ._settings import Settings
 from ._stats import Stats
 
 logger = init_logger("vllm.kvfabric")
-# An idle step of vLLM's takes some tenths of a millisecond. A request that comes meanwhile waits up to this long.
-IDLE_WAIT_MS = 10
+# An idle step of vLLM's takes about a millisecond, and no hook tells of a request that comes during a wait between two.
+# So a wait is this share of the time that the engine has been idle, up to a limit.
+WAIT_SHARE = 0.1
+LONGEST_WAIT_MS = 25
 
 
 @dataclass
@@ -50,6 +53,7 @@ class Receiver:
         self.news = News()
         self.ended: list[Ended] = []
         self.bell = _native.Bell()
+        self.idle_since = time.monotonic()
 
     def begin(self, orders: Orders) -> None:
         self.loadings |= {load.ticket: Loading(load) for load in orders.loads}
@@ -58,7 +62,9 @@ class Receiver:
                 loading.declined = True
         for source in orders.renewed:
             self.renew(source)
-        if orders.idle and self.loadings:
+        if orders.loads or not orders.idle:
+            self.idle_since = time.monotonic()
+        elif self.loadings:
             self.wait()
 
     def renew(self, source: Source) -> None:
@@ -77,7 +83,7 @@ class Receiver:
         if not self.news.loads_ended:
             waiter = select.poll()
             waiter.register(self.bell.fileno(), select.POLLIN)
-            waiter.poll(IDLE_WAIT_MS)
+            waiter.poll(min(WAIT_SHARE * 1000 * (time.monotonic() - self.idle_since), LONGEST_WAIT_MS))
 
     def collect(self) -> tuple[News, list[Ended]]:
         self.advance_all()
