@@ -157,7 +157,8 @@ def start_ways(launcher: Launcher) -> list[Way]:
 def start_kvfabric(launcher: Launcher) -> Pair:
     folders = ["0.36"] if launcher.setup.our_vllm == "0.36" else []
     environment = {"KVFABRIC_KEY": secrets.token_hex(32)}
-    return launcher.pair(folders, environment, lane="tcp", coding="off", peer_timeout=PATIENCE_SECONDS)
+    # The pages move as they lie, as they do for the peers, and on a GPU.
+    return launcher.pair(folders, environment, lane="tcp", coding="off", mirror=False, peer_timeout=PATIENCE_SECONDS)
 
 
 def start_router(launcher: Launcher, pair: Pair) -> Any:

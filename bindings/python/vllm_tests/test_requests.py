@@ -1,4 +1,7 @@
-"""What clients and operators do to a pair: several choices and prompts, queues, retries, and other connectors."""
+"""What clients and operators do to a pair: several choices and prompts, queues, retries, and other connectors.
+
+These servers have no mirror, so KV moves straight between vLLM's own tensors, as on a GPU.
+"""
 
 import json
 import time
@@ -22,6 +25,7 @@ from servers import (
 OFFER = {"do_remote_decode": True, "do_remote_prefill": False}
 LEASE = 6
 SEATS = 4
+BLOCKS = ["--block-size", "32"]
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +35,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(model):
-    prefill = vllm("kv_producer", "--block-size", "32", model=model, lease=LEASE)
-    with running(prefill, vllm("kv_consumer", "--block-size", "32", "--max-num-seqs", str(SEATS), model=model)) as both:
+    prefill = vllm("kv_producer", *BLOCKS, model=model, mirror=False, lease=LEASE)
+    with running(
+        prefill, vllm("kv_consumer", *BLOCKS, "--max-num-seqs", str(SEATS), model=model, mirror=False)
+    ) as both:
         yield both
 
 
@@ -100,12 +106,12 @@ def test_both_servers_log_their_peers_lane(servers):
 def multi(model, tmp_path_factory):
     """A server with a second connector, which keeps prompts in files and loads them during a step."""
     ours = {"kv_connector": "KvfabricConnector", "kv_role": "kv_both"}
-    ours["kv_connector_extra_config"] = {"load_timeout": 3600}
+    ours["kv_connector_extra_config"] = {"load_timeout": 3600, "mirror": False}
     other = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
     other["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path_factory.mktemp("store"))}
     config = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
     config["kv_connector_extra_config"] = {"connectors": [ours, other]}
-    flags = ["--no-enable-prefix-caching", "--block-size", "32", "--kv-transfer-config", json.dumps(config)]
+    flags = ["--no-enable-prefix-caching", *BLOCKS, "--kv-transfer-config", json.dumps(config)]
     with running(Process(vllm_command(None, *flags, model=model))) as (server,):
         yield server
 
@@ -130,7 +136,9 @@ def test_a_retry_on_another_decode_server_hears_at_once(servers, multi):
 def test_data_parallel_engines_each_hand_off_to_a_server_with_two_connectors(model, servers, multi):
     # On the CPU, each engine wants a NUMA node of its own.
     one_node = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
-    with running(vllm("kv_producer", "-dp", "2", model=model, environment=one_node)) as (prefill,):
+    with running(vllm("kv_producer", "-dp", "2", *BLOCKS, model=model, mirror=False, environment=one_node)) as (
+        prefill,
+    ):
         engines = set()
         for seed in range(10, 16):
             params = offered(prefill, prompt := random_text(seed, 100))

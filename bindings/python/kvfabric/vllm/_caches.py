@@ -16,7 +16,7 @@ from ..errors import ArgumentError
 from ._groups import Group
 from ._layer import Layer
 from ._messages import Blocks, Chunk
-from ._mirror import add_mirrors
+from ._mirror import add_mirrors, name_packings
 from ._peers import Peers
 from ._planes import Place, planes_of
 from ._settings import Settings
@@ -68,7 +68,10 @@ class Cache:
     """The layers on one device. The fabric knows each by its place in `layers`."""
 
     def __init__(self, config: Any, settings: Settings, place: Place, layers: list[Layer]) -> None:
-        add_mirrors(layers)
+        if settings.mirror:
+            add_mirrors(layers)
+        else:
+            name_packings(layers)
         self.layers = layers
         self.pagings: list[Paging] = []
         for group in {layer.group.index: layer.group for layer in layers}.values():

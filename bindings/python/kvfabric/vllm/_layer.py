@@ -26,6 +26,8 @@ class Layer:
     """What peers know it by."""
     is_draft: bool = False
     mirror: "Mirror | None" = None
+    packing: str = ""
+    """With no mirror, what names the CPU back end's order of a page's elements."""
 
     @property
     def number(self) -> int | None:
@@ -51,7 +53,7 @@ class Layer:
     def has_rows(self) -> bool:
         """Whether a token's bytes lie in its row alone. Packed formats keep their scales at the end of the page."""
         spec = self.spec
-        if not self.is_attention or self.group.is_slot or spec.num_head_slots is not None:
+        if not self.is_attention or self.group.is_slot or self.packing or spec.num_head_slots is not None:
             return False
         if spec.tokens_per_state < 1 or hasattr(spec, "components"):
             return False

@@ -2,9 +2,11 @@
 
 That back end transposes and packs K and V inside a block, in a way that depends on the CPU and on the block size, and
 the tensors' shape does not show it. So blocks are unpacked before they are sent, and packed once they have landed.
+Servers that pack alike can do without the copy, and move their pages whole.
 """
 
 import copy
+import hashlib
 from typing import Any
 
 import torch
@@ -27,6 +29,9 @@ class Packing:
         packed = self.plain_places.view_as(plain)
         # The usual case is worth knowing, since a transposing copy is several times faster than a gather.
         self.transposes_keys = all(map(torch.equal, plain.unbind(2), as_plain(packed)))
+        # Heads that are each packed alike give one name, however many a rank has.
+        within_heads = (packed.view(heads, -1) - plain.view(heads, -1)).unique(dim=0)
+        self.name = hashlib.blake2b(within_heads.numpy().tobytes(), digest_size=4).hexdigest()
 
 
 def as_plain(packed: Any) -> tuple[Any, Any]:
@@ -95,22 +100,32 @@ def runs_of(blocks: list[int]) -> list[slice]:
 
 def add_mirrors(layers: list[Layer]) -> None:
     """Gives one to each layer that needs it. Layers that lie in the same memory share their mirror's too."""
-    packed = [layer for layer in layers if layer.has_halves and is_packed(layer)]
-    sizes = {layer.tensor.data_ptr(): 0 for layer in packed}
-    for layer in packed:
+    packed = packed_layers(layers)
+    sizes = {layer.tensor.data_ptr(): 0 for layer, _ in packed}
+    for layer, _ in packed:
         sizes[layer.tensor.data_ptr()] = max(sizes[layer.tensor.data_ptr()], layer.tensor.nbytes)
     if not sizes:
         return
     memory = torch.frombuffer(allocate(sum(sizes.values())), dtype=torch.uint8)
     parts = dict(zip(sizes, memory.split(list(sizes.values())), strict=True))
-    packings: dict[object, Packing] = {}
-    for layer in packed:
-        kind = (layer.tensor.shape[1:], layer.tensor.dtype, layer.module.kv_cache_dtype)
-        if kind not in packings:
-            packings[kind] = Packing(layer)
+    for layer, packing in packed:
         part = parts[layer.tensor.data_ptr()][: layer.tensor.nbytes]
-        layer.mirror = Mirror(layer.tensor, part, packings[kind])
+        layer.mirror = Mirror(layer.tensor, part, packing)
 
 
-def is_packed(layer: Layer) -> bool:
-    return bool(layer.module.get_attn_backend().get_name() == "CPU_ATTN")
+def name_packings(layers: list[Layer]) -> None:
+    """In place of mirrors. The name goes into the layer's format, so a peer that packs otherwise is refused."""
+    for layer, packing in packed_layers(layers):
+        layer.packing = packing.name
+
+
+def packed_layers(layers: list[Layer]) -> list[tuple[Layer, Packing]]:
+    packings: dict[object, Packing] = {}
+    packed = []
+    for layer in layers:
+        if layer.has_halves and layer.module.get_attn_backend().get_name() == "CPU_ATTN":
+            kind = (layer.tensor.shape[1:], layer.tensor.dtype, layer.module.kv_cache_dtype)
+            if kind not in packings:
+                packings[kind] = Packing(layer)
+            packed.append((layer, packings[kind]))
+    return packed

@@ -80,10 +80,10 @@ def shared(layer: Layer, view: Any, dtype: str | None, shards: int | None, place
 def packed_format(layer: Layer) -> str | None:
     """How a back end packs a page is its own business, so the peer needs the same one."""
     mode = layer.spec.kv_quant_mode.name
-    if mode == "NONE" and layer.spec.dtype.is_floating_point:
+    if mode == "NONE" and layer.spec.dtype.is_floating_point and not layer.packing:
         return None
     backend = layer.module.get_attn_backend().get_name()
-    return f"{str(layer.spec.dtype).removeprefix('torch.')} {mode} {backend}".lower()
+    return f"{str(layer.spec.dtype).removeprefix('torch.')} {mode} {backend} {layer.packing}".lower().strip()
 
 
 def attention_shards(layer: Layer, config: Any, ranks: int) -> int | None:

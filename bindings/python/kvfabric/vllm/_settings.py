@@ -12,6 +12,7 @@ OWN: dict[str, type] = {
     "model": str,
     "draft_model": str,
     "layerwise": bool,
+    "mirror": bool,
     "lease": float,
     "load_timeout": float,
 }
@@ -44,6 +45,7 @@ class Settings:
     model: str = ""
     draft_model: str = ""
     layerwise: bool = True
+    mirror: bool = True
     lease: float = 120.0
     load_timeout: float = 60.0
     network: dict[str, Any] = field(default_factory=dict)
