@@ -26,7 +26,7 @@ pub enum Error {
     #[error("page {page} is out of range: the pool has {total} pages")]
     PageOutOfRange { page: PageId, total: usize },
     /// A claimed page is being written by another holder, or would be written while another holder reads it.
-    #[error("page {page} is still in use; wait until its earlier holder or hand-off has ended")]
+    #[error("page {page} is still in use; list it only once, and only after its earlier holder or hand-off has ended")]
     PageInUse { page: PageId },
     /// A layer, head or token lies outside the pages.
     #[error("{what} {index} is out of range: there are {count}")]

@@ -94,7 +94,7 @@ typedef struct kvf_plane {
   size_t element_bytes;
   // Its first element. It must stay valid until every fabric made from the configuration has been freed.
   void *data;
-  // KVF_HOST, or a CUDA ordinal.
+  // KVF_HOST, or a CUDA ordinal. Zero is the first GPU.
   int32_t device;
   // The size of each axis.
   const int64_t *shape;
@@ -114,7 +114,7 @@ typedef struct kvf_table {
   const uint32_t *pages;
   // The length of the table.
   size_t page_count;
-  // The length of the sequence. A sender may give 0 until it extends the hand-off.
+  // The length of the sequence, also for a slot. A sender may give 0 until it extends the hand-off.
   size_t tokens;
   // The positions before it do not move: a receiver has them or needs none, and a sender lacks them.
   size_t start;

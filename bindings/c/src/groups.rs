@@ -31,7 +31,7 @@ pub struct kvf_plane {
     pub element_bytes: usize,
     /// Its first element. It must stay valid until every fabric made from the configuration has been freed.
     pub data: *mut c_void,
-    /// KVF_HOST, or a CUDA ordinal.
+    /// KVF_HOST, or a CUDA ordinal. Zero is the first GPU.
     pub device: i32,
     /// The size of each axis.
     pub shape: *const i64,
@@ -52,7 +52,7 @@ pub struct kvf_table {
     pub pages: *const u32,
     /// The length of the table.
     pub page_count: usize,
-    /// The length of the sequence. A sender may give 0 until it extends the hand-off.
+    /// The length of the sequence, also for a slot. A sender may give 0 until it extends the hand-off.
     pub tokens: usize,
     /// The positions before it do not move: a receiver has them or needs none, and a sender lacks them.
     pub start: usize,

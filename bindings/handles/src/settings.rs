@@ -133,8 +133,7 @@ impl Settings {
     }
 
     fn seconds(&self, name: &str) -> Result<Option<Duration>> {
-        let seconds = self.get(name, "a number of seconds")?;
-        Ok(seconds.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default()))
+        self.parse(name, "a time-out in seconds", |text| Duration::try_from_secs_f64(text.parse().ok()?).ok())
     }
 
     fn within(&self, name: &str, min: u8, max: u8) -> Result<Option<u8>> {

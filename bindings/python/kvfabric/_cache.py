@@ -66,7 +66,7 @@ class Table:
         pages: The pages from position 0, or the one slot.
         tokens: The length of the sequence in this group. The default is the call's `tokens`.
         start: The positions before it do not move: a receiver has them or needs none, and a sender lacks them. The
-            default is the call's `cached`.
+            default is the call's `cached`. A receiver's slot is filled whatever its start.
         needed: What a receiver cannot do without. The default is all from `start` on.
     """
 
@@ -115,6 +115,8 @@ def export_group(name: str, group: Group, registration: Registration) -> Exporte
             raise TensorError(f"layer {layer!r} must be text that names a dict of one or more planes")
         exported += [export_plane(layer, *named, registration) for named in planes.items()]
     block_tokens = None if group.block_tokens is None else count("block_tokens", group.block_tokens)
+    if group.stripe is not None and not (isinstance(group.stripe, tuple) and len(group.stripe) == len(Stripe._fields)):
+        raise ArgumentError(f"the stripe of group {name!r} must be a kvfabric.Stripe(tokens, ranks, rank)")
     stripe = group.stripe and tuple(count("a number of the stripe", number) for number in group.stripe)
     return ExportedGroup(name, block_tokens, stripe, exported)
 
@@ -144,6 +146,8 @@ class Names:
         self.layers = {name: number for number, name in enumerate(layers)}
 
     def layer(self, layer: int | str) -> int:
+        if not isinstance(layer, str) and self.layers:
+            raise ArgumentError(f"the layer is {layer!r}, but layers in groups go by name; give it as text")
         if not isinstance(layer, str):
             return count("the layer", layer)
         if layer not in self.layers:
@@ -170,6 +174,10 @@ class Names:
 
 def row_of(pages: Iterable[SupportsIndex] | Table, tokens: int, cached: int) -> Row:
     given = pages if isinstance(pages, Table) else Table(pages)
+    if not isinstance(given.pages, Iterable):
+        raise ArgumentError(f"a group's pages are {given.pages!r}, but must be a list, also for one slot")
+    if not isinstance(given.needed, range | None):
+        raise ArgumentError(f"a table's needed is {given.needed!r}, but must be a range")
     end = tokens if given.tokens is None else count("a table's tokens", given.tokens)
     start = min(cached, end) if given.start is None else count("a table's start", given.start)
     if given.tokens is None and cached > tokens:

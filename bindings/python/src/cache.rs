@@ -60,8 +60,9 @@ impl Registration {
         let format = format(exact_name(dtype, &element))?;
         let fits = element_bytes(&format).is_some_and(|bytes| 8 * bytes == element.bits);
         if !fits || element.bits > 8 && format.dtype().is_none() {
-            let cure = "use bf16, f16, f32 or an 8-bit type, or name one of that size as the dtype";
-            return Err(Kind::Tensor.because(format!("the {}-bit elements do not fit; {cure}", element.bits)));
+            let cure =
+                "use bf16, f16, f32 or an 8-bit type such as float8_e4m3fn, or name one of that size as the dtype";
+            return Err(Kind::Tensor.because(format!("the {}-bit elements do not fit {format}; {cure}", element.bits)));
         }
         self.config.set("dtype", format.as_str().as_bytes())
     }

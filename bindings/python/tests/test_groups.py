@@ -150,6 +150,10 @@ def test_calls_that_do_not_fit_the_groups():
             (lambda: ours.receive(peer, 1, {"g": [0]}, 5), "token count"),
             (lambda: ours.receive(peer, 1, {"g": Table([0], needed=range(9))}, 4), "needed positions"),
             (lambda: ours.offer(1, {"g": [0]}, 4).release("7"), "no layer named '7'"),
+            (lambda: ours.offer(2, {"g": [0]}, 4).release(0), "go by name"),
+            (lambda: ours.offer(3, {"g": 0}, 4), "must be a list"),
+            (lambda: ours.receive(peer, 1, {"g": Table([0], needed=(0, 4))}, 4), "must be a range"),
+            (lambda: fabric({"g": Group(one_plane()["g"].layers, stripe=(4, 2))}), "kvfabric.Stripe"),
         ]:
             with pytest.raises(ArgumentError, match=cause):
                 call()
@@ -158,3 +162,38 @@ def test_calls_that_do_not_fit_the_groups():
             ours.receive(peer, "short", {"g": [0]}, 4).wait()
         with pytest.raises(MismatchError, match="hand-off 'short' cannot be whole"):
             sending.wait()
+
+
+def test_a_slot_moves_after_a_whole_prefix_hit_and_needs_its_token_count():
+    source, target = noise((3, 8)), np.zeros((3, 8), np.float32)
+    with fabric(one_plane(source, "SD")) as sender, fabric(one_plane(target, "SD")) as receiver:
+        peer = receiver.connect(sender.address).wait()
+        sending = sender.offer(1, {"g": [2]}, 20).commit()
+        for table, cause in [(Table([1], tokens=0), "no token count"), ([0, 1], "2 slots"), ([], "0 slots")]:
+            with pytest.raises(ArgumentError, match=cause):
+                receiver.receive(peer, 1, {"g": table}, 20)
+        assert receiver.receive(peer, 1, {"g": [1]}, 20, cached=20).wait().nbytes == sending.wait().nbytes == 32
+    assert np.array_equal(target[1], source[2])
+
+
+@pytest.mark.parametrize("as_pool", [False, True])
+def test_heads_that_one_rank_has_taken_are_refused_to_the_next(as_pool):
+    def rank(heads, first_head=0):
+        tensor = noise((4, 4, heads, 8))
+        if as_pool:
+            return start([tensor], "BNHD", first_head=first_head)
+        return fabric(one_plane(tensor, "BNHD", first_head=first_head))
+
+    pages = [0] if as_pool else {"g": [0]}
+    with rank(4) as sender:
+
+        def take(heads, first_head):
+            with rank(heads, first_head) as receiver:
+                return receiver.receive(receiver.connect_ranks([sender.address]).wait(), 1, pages, 4).wait().nbytes
+
+        sending = sender.offer(1, pages, 4).commit()
+        first_half = take(2, 0)
+        for heads, first_head in [(2, 0), (1, 1)]:
+            with pytest.raises(kvfabric.AbortedError, match=f"another receiver has taken heads {first_head}..2"):
+                take(heads, first_head)
+        assert first_half + take(2, 2) == sending.wait().nbytes == 4 * 4 * 8 * 4

@@ -120,3 +120,9 @@ tcp, quic = peer.rails
 assert (tcp.up, quic.standby, quic.received_nbytes) == (False, True, report.nbytes), peer.rails
 """
     in_namespace("--net", "ip link set lo up", program)
+
+
+def test_a_peer_that_allows_only_one_lane_is_named_as_the_reason():
+    with start(noise()) as listener, start(noise(), lane="tcp") as dialer, dialer.connect(listener.address) as meeting:
+        assert meeting.wait().lane == "tcp"
+        assert "not shm: the peer does not allow it" in listener.accept().wait().description

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.v1.worker import ubatching
 
 import kvfabric
-from kvfabric.vllm import KvfabricConnector, _params, _versions
+from kvfabric.vllm import KvfabricConnector, _params, _settings, _versions
 from kvfabric.vllm._messages import Blocks
 
 FULL = "FullAttentionManager"
@@ -319,6 +319,14 @@ def test_decode_keeps_full_graphs_and_pages_are_head_major():
     config.model_config.use_mla = False
     assert not KvfabricConnector.requires_piecewise_for_cudagraph({})
     assert KvfabricConnector.get_required_kvcache_layout(config) == "LBHNC"
+
+
+def test_a_key_among_the_settings_is_refused_and_an_unknown_name_is_logged():
+    with pytest.raises(kvfabric.ArgumentError, match="give the key as KVFABRIC_KEY"):
+        _settings.Settings.read({"key": "0123456789abcdef"})
+    with patch.object(_settings, "logger") as logger:
+        assert _settings.Settings.read({"load_timout": 5, "lease": 7}).lease == 7
+    assert logger.warning_once.call_args.args[1] == "load_timout"
 
 
 def test_an_unknown_vllm_is_told_what_it_lacks(monkeypatch):

@@ -84,6 +84,9 @@ impl Chooser<'_> {
             if name != STANDBY && !rails[0].recipe.transport.is_local() {
                 rails.extend(self.open(STANDBY, true).await?.unwrap_or_default());
             }
+            let better = self.ours.lane_names().take_while(|ours| *ours != name);
+            let unoffered = better.filter(|ours| dialer.lane_names().all(|theirs| theirs != *ours));
+            passed_over.extend(unoffered.map(|ours| format!("{ours}: the peer does not allow it")));
             return Ok(Ok(Chosen { name: name.into(), rails, passed_over }));
         }
         Ok(Err(Error::NoLane(passed_over.join("; "))))

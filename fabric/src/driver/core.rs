@@ -97,7 +97,11 @@ impl Core {
         let (mut sends, mut receives, mut lanes) = (Vec::new(), Vec::new(), Vec::new());
         for action in state.machine.actions.drain(..) {
             match action {
-                Action::Tell(peer, message) => drop(state.outlets.get(&peer).map(|out| out.control.send(message))),
+                Action::Tell(peer, message) => {
+                    if let Some(outlet) = state.outlets.get(&peer) {
+                        drop(outlet.control.send(message));
+                    }
+                }
                 Action::Send(peer, rail, slice) => {
                     state.outlets.get(&peer).into_iter().for_each(|out| out.contact.board.send(rail, slice));
                 }

@@ -84,7 +84,8 @@ impl Filled {
                 if let Some(head) = self.first_missing(number, turn, &plane.heads) {
                     let positions = if self.turns > stripe.ranks { " for some of its positions" } else { "" };
                     return Err(Error::Ranks(format!(
-                        "no sender has head {head} of layer {}{positions}; gather from all that share the receiver's",
+                        "no sender has head {head} of layer {}{positions}; gather from all that share the receiver's, \
+                         and give layers the same names on both sides",
                         layer.name.escape_debug()
                     )));
                 }

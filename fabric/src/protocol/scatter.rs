@@ -3,17 +3,39 @@
 //! The whole is a send with no peer, which holds the pages and passes each release on to its shares. It succeeds when
 //! they all have, and the first that fails takes the rest with it.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
-use super::{Action, Holder, Key, Machine, PeerId, SendSpec, link::Expected, sender::Send, terms::weight_of, tidy};
-use crate::{Error, Report};
+use super::{
+    Action, Holder, Key, Machine, Message, PeerId, SendSpec, Terms,
+    link::Expected,
+    sender::Send,
+    terms::{Plan, weight_of},
+    tidy,
+};
+use crate::{Error, Report, pool::Role};
 
 #[derive(Default)]
 pub(super) struct Shares {
     pub(super) under_way: Vec<Key>,
     /// For an offer that ranks have begun to take: the weight of what none has asked for yet.
     pub(super) unclaimed: u128,
+    /// What each of those ranks has taken.
+    claims: Vec<Arc<Plan>>,
     landed: Option<Report>,
+}
+
+impl Shares {
+    /// Says what a rank asks for that as many ranks as hold it have taken already.
+    fn conflict(&self, terms: &Terms, replicas: usize) -> Option<String> {
+        let (track, _) = terms.outgoing.tracks.iter().zip(&terms.replicas).find(|(track, holders)| {
+            self.claims.iter().filter(|claim| claim.overlaps(track)).count() >= holders.saturating_mul(replicas.max(1))
+        })?;
+        let layer = &terms.ours.layers[track.end(Role::Sender).layer].name;
+        Some(tidy(&format!(
+            "another receiver has taken heads {:?} of layer {layer:?}; check each rank's first head and replicas",
+            track.heads
+        )))
+    }
 }
 
 impl<S, R> Machine<S, R> {
@@ -38,6 +60,10 @@ impl<S, R> Machine<S, R> {
     /// Gives an offer to a peer that asks for it: all of it, or one rank's share.
     pub(super) fn take_offer(&mut self, key: Key, peer: PeerId, expected: Expected, now: Instant) {
         let (Some(offer), Some(link)) = (self.sends.get_mut(&key), self.links.get_mut(&peer)) else { return };
+        if let Some(reason) = offer.shares.conflict(&link.terms, expected.replicas) {
+            return self.tell(peer, Message::Abort { serial: expected.serial, reason });
+        }
+        offer.shares.claims.push(link.terms.outgoing.clone());
         let id = offer.id;
         let is_first = offer.shares.unclaimed == 0;
         let unclaimed = if is_first { weight_of(&link.terms.ours) } else { offer.shares.unclaimed };

@@ -38,6 +38,8 @@ pub(crate) struct Terms {
     pub(crate) incoming: Arc<Plan>,
     /// The [weight](weight_of) of what the peer takes, with each head divided among the ranks that hold it.
     pub(super) share: u128,
+    /// For each outgoing track, how many of the peer's ranks hold it, by its outline.
+    pub(super) replicas: Vec<usize>,
 }
 
 /// The tracks that move one way, in the order of the sender's layers.
@@ -56,10 +58,13 @@ impl Terms {
         let outgoing = Plan::new(ours, theirs, Role::Sender)?;
         let incoming = Plan::new(ours, theirs, Role::Receiver)?;
         let between_pools = ours.layout.and(theirs.layout);
+        let replicas = |track: &Track| match between_pools {
+            Some(_) => 1,
+            None => theirs.outline.planes[track.end(Role::Receiver).planes.start].replicas,
+        };
         let weight = |track: &Track| {
-            let planes = &track.end(Role::Receiver).planes;
-            let replicas = if between_pools.is_some() { 1 } else { theirs.outline.planes[planes.start].replicas };
-            ((planes.len() * track.heads.len()) as u128 * HEAD_WEIGHT).div_ceil((track.stripe.ranks * replicas) as u128)
+            let heads = track.end(Role::Receiver).planes.len() * track.heads.len();
+            (heads as u128 * HEAD_WEIGHT).div_ceil((track.stripe.ranks * replicas(track)) as u128)
         };
         Ok(Self {
             address,
@@ -68,6 +73,7 @@ impl Terms {
             ours: ours.outline.clone(),
             between_pools,
             share: outgoing.tracks.iter().map(weight).sum(),
+            replicas: outgoing.tracks.iter().map(replicas).collect(),
             outgoing: Arc::new(outgoing),
             incoming: Arc::new(incoming),
         })
@@ -107,6 +113,16 @@ impl Plan {
     pub(super) fn of_layer(&self, layer: usize) -> Range<usize> {
         let before = |layer: usize| self.tracks.partition_point(|track| track.end(Role::Sender).layer < layer);
         before(layer)..before(layer + 1)
+    }
+
+    /// Whether it moves any of the sender's bytes that `track` does.
+    pub(super) fn overlaps(&self, track: &Track) -> bool {
+        let meet = |one: &Range<usize>, other: &Range<usize>| one.start < other.end && other.start < one.end;
+        let end = track.end(Role::Sender);
+        self.tracks[self.of_layer(end.layer)].iter().any(|ours| {
+            let same_planes = meet(&ours.end(Role::Sender).planes, &end.planes);
+            same_planes && meet(&ours.heads, &track.heads) && ours.stripe.meets(track.stripe)
+        })
     }
 
     /// The places of a patch's tracks in this plan, if it has them all.

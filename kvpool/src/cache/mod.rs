@@ -23,7 +23,7 @@ pub use track::{End, Role, Track};
 use crate::{
     Device, Error, HostMemory, Memory, PageId, Pool, Segment, Usage,
     device::{DeviceMemory, Window},
-    error::{below, within},
+    error::below,
     ledger::Ledger,
     placement::check_covered,
 };
@@ -154,8 +154,13 @@ impl Cache {
     /// Takes exactly these pages, for a caller that does its own allocation. There is a table for each group.
     ///
     /// Pages that lie wholly before a table's [`start`](Table::start) are read-only, and may be shared with other
-    /// claims. All others must be unused.
-    pub fn claim(&self, tables: Vec<Table>) -> Result<State, Error> {
+    /// claims. All others must be unused. A slot is filled whole, whatever its table's start.
+    pub fn claim(&self, mut tables: Vec<Table>) -> Result<State, Error> {
+        for (table, group) in tables.iter_mut().zip(&self.0.outline.groups) {
+            if group.block_tokens.is_none() {
+                table.need_whole_slot().map_err(|error| error.in_group(&group.name))?;
+            }
+        }
         self.claim_from(tables, |table| table.start)
     }
 
@@ -166,7 +171,10 @@ impl Cache {
 
     fn claim_from(&self, tables: Vec<Table>, first_written: impl Fn(&Table) -> usize) -> Result<State, Error> {
         let groups = &self.0.outline.groups;
-        within("the number of page tables", tables.len(), groups.len(), groups.len())?;
+        if tables.len() != groups.len() {
+            let counts = format!("there are {} page tables for {} groups", tables.len(), groups.len());
+            return Err(Error::Description(format!("{counts}; give one for each")));
+        }
         let mut state = State::empty(self.clone());
         for (index, (mut table, group)) in tables.into_iter().zip(groups).enumerate() {
             let in_group = |error: Error| if self.pool().is_some() { error } else { error.in_group(&group.name) };

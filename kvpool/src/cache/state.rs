@@ -40,9 +40,23 @@ impl Table {
         Self { needed: Some(needed), ..self }
     }
 
+    pub(super) fn need_whole_slot(&mut self) -> Result<(), Error> {
+        if self.tokens == 0 && !self.pages.is_empty() {
+            return Err(Error::Description("the slot has no token count; give the length that it belongs to".into()));
+        }
+        if self.start == self.tokens {
+            self.start = 0;
+        }
+        self.needed = None;
+        Ok(())
+    }
+
     /// Checks the numbers, and drops the pages past the end.
     pub(super) fn fit(&mut self, group: &GroupOutline) -> Result<(), Error> {
         within("the token count", self.tokens, 0, u32::MAX as usize)?;
+        if group.block_tokens.is_none() && self.tokens > 0 && self.pages.len() != 1 {
+            return Err(Error::Description(format!("the table has {} slots; give one", self.pages.len())));
+        }
         if group.pages_for(self.tokens) > self.pages.len() {
             let room = group.stripe.position(self.pages.len() * group.block_tokens.unwrap_or(0));
             within("the token count for these pages", self.tokens, 0, room)?;

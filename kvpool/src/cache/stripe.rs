@@ -43,6 +43,12 @@ impl Stripe {
         (index / self.tokens * self.ranks + self.rank) * self.tokens + index % self.tokens
     }
 
+    /// Whether both may hold some position.
+    #[doc(hidden)]
+    pub fn meets(self, other: Self) -> bool {
+        !matches!(self.shared(other), Ok(None))
+    }
+
     /// The positions that both hold, or none if there are none.
     pub(crate) fn shared(self, other: Self) -> Result<Option<Self>, Error> {
         let [coarse, fine] = if self.ranks <= other.ranks { [self, other] } else { [other, self] };

@@ -65,7 +65,7 @@ class Paging:
 
 
 class Cache:
-    """The layers on one device. The fabric knows each by its place in `layers`."""
+    """The layers on one device."""
 
     def __init__(self, config: Any, settings: Settings, place: Place, layers: list[Layer]) -> None:
         if settings.mirror:
@@ -88,6 +88,8 @@ class Cache:
     def start(self, config: Any, settings: Settings, place: Place) -> Fabric:
         planes = {layer.name: planes_of(layer, config, place) for layer in self.layers}
         options: dict[str, Any] = settings.of_fabric | {"model": model_name(config, settings)}
+        if packed := [layer for layer in self.layers if layer.packing]:
+            options["model"] += f", mirror false with blocks of {packed[0].group.block_tokens}"
         if is_pool(self.layers, planes):
             # As a pool, it can also meet a connector that speaks protocol 1.0.
             self.pagings[0].name = POOL_GROUP
@@ -105,6 +107,10 @@ class Cache:
                 stripe=paging.stripe if is_paged else None,
             )
         return Fabric(groups, **options)
+
+    def known_as(self, place: int) -> int | str:
+        """What the fabric calls a layer."""
+        return place if self.pagings[0].name == POOL_GROUP else self.layers[place].shared_name
 
     def tables(self, groups: dict[int, Blocks]) -> dict[str, Table]:
         tables = {}

@@ -12,10 +12,13 @@ from collections import OrderedDict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from vllm.logger import init_logger
+
 from . import _params, _siblings, _versions
 from ._groups import Group, left_to_decode
 from ._messages import Blocks, Chunk, News, Note, Orders, Tally, Withdrawal
 
+logger = init_logger("vllm.kvfabric")
 # A receiver caches only whole blocks of its own size, so it asks for up to this much more than the window.
 LARGEST_BLOCK = 256
 NULL_BLOCK = 0
@@ -88,7 +91,11 @@ class Offers:
         if entry is None or not request.prompt_token_ids:
             return
         sibling = _siblings.of(request)
-        family = self.family_of(sibling, entry["id"] if _params.is_text(entry.get("id")) else None)
+        named = entry.get("id")
+        if named is not None and not _params.is_text(named):
+            logger.warning("Not offering %s, as its id is not text of up to 256 ASCII characters", request.request_id)
+            return
+        family = self.family_of(sibling, named)
         is_expected = self.offers_every_prompt and (entry.get("siblings") is True or not family.named)
         offers = sibling.prompt not in family.parents and (sibling.prompt == 0 or is_expected)
         family.parents[sibling.prompt] = sibling.parent

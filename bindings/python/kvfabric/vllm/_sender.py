@@ -130,7 +130,7 @@ def send(cache: Cache, chunks: list[tuple[Chunk, Sending]], layers: Iterable[int
     for layer in layers:
         for chunk, sending in chunks:
             cache.unpack(layer, chunk)
-            sending.release(layer, ALL_TOKENS if chunk.note else chunk.end, stream=stream)
+            sending.release(cache.known_as(layer), ALL_TOKENS if chunk.note else chunk.end, stream=stream)
     for chunk, sending in chunks:
         if is_complete and chunk.note:
             sending.commit(chunk.note.encode(), stream=stream)

@@ -1,11 +1,14 @@
-"""The connector's part of `kv_connector_extra_config`. Names that it does not know may be another connector's."""
+"""The connector's part of `kv_connector_extra_config`."""
 
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from vllm.logger import init_logger
+
 from ..errors import ArgumentError
 
+logger = init_logger("vllm.kvfabric")
 OWN: dict[str, type] = {
     "host": str,
     "port": int,
@@ -52,6 +55,11 @@ class Settings:
 
     @classmethod
     def read(cls, extra: dict[str, Any]) -> "Settings":
+        if "key" in extra:
+            raise ArgumentError("vLLM logs the connector's settings, so give the key as KVFABRIC_KEY, or as key_file")
+        # They may be meant for vLLM itself, or be left from another connector.
+        if unknown := sorted(extra.keys() - {*OWN, *OF_THE_FABRIC}):
+            logger.warning_once("The kvfabric connector has no setting %s, and ignores it", ", ".join(unknown))
         given = {name: checked(name, extra[name]) for name in OWN if name in extra}
         if host := os.environ.get("KVFABRIC_HOST") or os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST"):
             given.setdefault("host", host)
@@ -93,7 +101,7 @@ class Settings:
 def checked(name: str, value: object) -> Any:
     kind = OWN[name]
     if kind is float and not (isinstance(value, int | float) and type(value) is not bool and 0 < value <= 86_400):
-        raise ArgumentError(f"the connector's {name} is {value!r}, but must be above 0 and at most 86400")
+        raise ArgumentError(f"the connector's {name} is {value!r}, but must be a number above 0 and at most 86400")
     if kind is int and not (type(value) is int and 0 <= value < 1 << 16):
         raise ArgumentError(f"the connector's {name} is {value!r}, but must be a whole number from 0 to 65535")
     if kind is not float and type(value) is not kind:
