@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from models import LLAMA, random_text, save_model
 from servers import alone, answer, counting, eventually, holds_no_block, router, running, through_proxy, tokens_of, vllm
 
@@ -32,6 +33,8 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_tokens_are_a_single_servers(case, tmp_path):
+    if case == "fp8" and not torch.cpu._is_avx512_supported():
+        pytest.skip("vLLM's fp8 cache needs AVX-512 on the CPU")
     family, sizes, prefill_flags, decode_flags = CASES[case]
     save_model(tmp_path, family, sizes)
     text = random_text(0)
