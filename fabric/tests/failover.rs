@@ -104,10 +104,12 @@ async fn a_handoff_outlives_one_rail_and_then_both_and_the_rails_are_taken_back(
     assert!(used(&report, "switched/0") && used(&report, "switched/1") && !used(&report, "quic"), "{report:?}");
 
     let report = hand_off(&a, &b, 2, || switches.off[0].store(true, SeqCst)).await.unwrap();
-    assert!(report.rerouted > 0 && !used(&report, "quic") && up(&a) == [false, true, true]);
+    assert!(report.rerouted > 0 && !used(&report, "quic"), "{report:?}");
+    assert_eq!(up(&a), [false, true, true]);
     // From the listener, whose word makes the dialer drop the rail too.
     let report = hand_off(&b, &a, 3, || switches.off[1].store(true, SeqCst)).await.unwrap();
-    assert!(report.rerouted > 0 && used(&report, "quic") && up(&a) == [false, false, true]);
+    assert!(report.rerouted > 0 && used(&report, "quic"), "{report:?}");
+    assert_eq!(up(&a), [false, false, true]);
 
     switches.off.iter().for_each(|off| off.store(false, SeqCst));
     eventually("the rails are back", || up(&a) == [true; 3] && up(&b) == [true; 3]).await;
