@@ -38,6 +38,10 @@ fn table(tokens: usize) -> Table {
     Table::new(Vec::from_iter((0..16).map(PageId)), tokens)
 }
 
+fn slot(tokens: usize) -> Table {
+    Table::new(Vec::from_iter((tokens > 0).then_some(PageId(0))), tokens)
+}
+
 fn claim(fabric: &Fabric, tables: [Table; 2]) -> State {
     fabric.cache().claim(tables.into()).unwrap()
 }
@@ -54,7 +58,7 @@ async fn a_slot_and_a_part_full_opaque_page_wait_for_a_release_with_no_end() {
     sending.release(2);
     eventually("ten rows, two pages and the slot have landed", || landed() >= 13).await;
     assert_eq!(landed(), 13);
-    let refusal = sending.extend_state(&sender.cache().claim_to_send(vec![table(10), table(11)]).unwrap()).unwrap_err();
+    let refusal = sending.extend_state(&sender.cache().claim_to_send(vec![table(10), slot(11)]).unwrap()).unwrap_err();
     assert!(refusal.to_string().contains(r#"layer "2" was released with no end"#), "{refusal}");
     sending.commit().await.unwrap();
     assert_eq!(arriving.await.unwrap().report.bytes, 14 * 128);
@@ -63,14 +67,14 @@ async fn a_slot_and_a_part_full_opaque_page_wait_for_a_release_with_no_end() {
 #[tokio::test]
 async fn a_sender_that_lacks_what_is_needed_fails_both_sides_by_name() {
     let cases = [
-        ([table(10), table(9)], "slot in layer \"2\" belongs to 9 tokens, and the receiver's to 10"),
-        ([table(10), table(0)], "no pages for layer \"2\""),
-        ([table(9), table(10)], "has tokens 0..9 of layer \"0\", but the receiver needs 0..10"),
-        ([table(10).with_start(4), table(10)], "has tokens 4..10"),
+        ([table(10), slot(9)], "slot in layer \"2\" belongs to 9 tokens, and the receiver's to 10"),
+        ([table(10), slot(0)], "no pages for layer \"2\""),
+        ([table(9), slot(10)], "has tokens 0..9 of layer \"0\", but the receiver needs 0..10"),
+        ([table(10).with_start(4), slot(10)], "has tokens 4..10"),
     ];
     for (tables, cause) in cases {
         let (receiver, sender, peer) = pair(hybrid(), Coding::Off).await;
-        let arriving = peer.receive_state(ID, claim(&receiver, [table(10), table(10)]), far());
+        let arriving = peer.receive_state(ID, claim(&receiver, [table(10), slot(10)]), far());
         let sent = sender.offer_state(ID, &claim(&sender, tables), far()).unwrap().commit().await;
         for error in [sent.unwrap_err(), arriving.await.unwrap_err()] {
             assert!(error.to_string().contains(cause), "{error}");
@@ -82,9 +86,9 @@ async fn a_sender_that_lacks_what_is_needed_fails_both_sides_by_name() {
 async fn a_window_may_start_later_than_asked_and_a_group_may_join_with_the_last_chunk() {
     let (receiver, sender, peer) = pair(hybrid(), Coding::Off).await;
     let window = table(30).with_start(8).with_needed(17..30);
-    let arriving = peer.receive_state(ID, claim(&receiver, [window, table(30)]), far());
-    let sending = sender.offer_state(ID, &claim(&sender, [table(0), table(0)]), far()).unwrap();
-    sending.extend_state(&claim(&sender, [table(30).with_start(14), table(30)])).unwrap();
+    let arriving = peer.receive_state(ID, claim(&receiver, [window, slot(30)]), far());
+    let sending = sender.offer_state(ID, &claim(&sender, [table(0), slot(0)]), far()).unwrap();
+    sending.extend_state(&claim(&sender, [table(30).with_start(14), slot(30)])).unwrap();
     sending.commit().await.unwrap();
     // The opaque page of tokens 12 to 15 is only half the sender's, so it stays behind.
     assert_eq!(arriving.await.unwrap().report.groups, [Some(16..30), Some(0..30)]);

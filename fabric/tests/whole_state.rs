@@ -121,7 +121,9 @@ impl Rank {
             random.shuffle(&mut pages);
             Table::new(pages, tokens).with_start(start)
         };
-        self.fabric.cache().claim([PAGES, PAGES, SLOTS].map(table).into()).unwrap()
+        let mut tables = [PAGES, PAGES, SLOTS].map(table);
+        tables[2].pages.truncate(1);
+        self.fabric.cache().claim(tables.into()).unwrap()
     }
 
     /// Calls `visit` with each unit that this rank keeps for these tokens, and the bytes that belong there.

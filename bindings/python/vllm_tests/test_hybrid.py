@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from models import GDN, MAMBA2, random_text, save_model
+from ranks import IS_OLD
 from servers import alone, answer, counting, eventually, holds_no_block, router, running, through_proxy, tokens_of, vllm
 
 
@@ -13,8 +14,10 @@ from servers import alone, answer, counting, eventually, holds_no_block, router,
 def test_a_mamba2_hybrid_gives_a_single_servers_tokens(ranks, tmp_path):
     model = save_model(tmp_path, "granitemoehybrid", MAMBA2)
     sizes = ("2", "1") if ranks == "two_into_one" else ("1", "2")
-    prefill = vllm("kv_producer", "-tp", sizes[0], "--max-num-batched-tokens", "256", model=model)
-    with running(prefill, vllm("kv_consumer", "-tp", sizes[1], model=model)) as (_, decode):
+    # On the CPU, 0.32 crashes on a Mamba2 model with a prefix cache, also with no connector.
+    flags = ["--no-enable-prefix-caching"] if IS_OLD else []
+    prefill = vllm("kv_producer", *flags, "-tp", sizes[0], "--max-num-batched-tokens", "256", model=model)
+    with running(prefill, vllm("kv_consumer", *flags, "-tp", sizes[1], model=model)) as (_, decode):
         text = random_text(0)
         # The later ones find what the earlier ones left in both prefix caches.
         for prompt in (text[:1], text[:2], text[:30], text[:257], text, text[:600]):
