@@ -7,6 +7,7 @@ Servers that pack alike can do without the copy, and move their pages whole.
 
 import copy
 import hashlib
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,9 +30,14 @@ class Packing:
         packed = self.plain_places.view_as(plain)
         # The usual case is worth knowing, since a transposing copy is several times faster than a gather.
         self.transposes_keys = all(map(torch.equal, plain.unbind(2), as_plain(packed)))
-        # Heads that are each packed alike give one name, however many a rank has.
-        within_heads = (packed.view(heads, -1) - plain.view(heads, -1)).unique(dim=0)
-        self.name = hashlib.blake2b(within_heads.numpy().tobytes(), digest_size=4).hexdigest()
+        self.heads = heads
+
+    @cached_property
+    def name(self) -> str:
+        """Heads that are each packed alike give one name, however many a rank has."""
+        moves = self.plain_places - torch.arange(len(self.plain_places))
+        within_heads = moves.view(self.heads, -1).unique(dim=0)
+        return hashlib.blake2b(within_heads.numpy().tobytes(), digest_size=4).hexdigest()
 
 
 def as_plain(packed: Any) -> tuple[Any, Any]:

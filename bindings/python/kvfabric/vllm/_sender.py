@@ -131,6 +131,7 @@ def send(cache: Cache, chunks: list[tuple[Chunk, Sending]], layers: Iterable[int
         for chunk, sending in chunks:
             cache.unpack(layer, chunk)
             sending.release(cache.known_as(layer), ALL_TOKENS if chunk.note else chunk.end, stream=stream)
-    for chunk, sending in chunks:
-        if is_complete and chunk.note:
-            sending.commit(chunk.note.encode(), stream=stream)
+    if is_complete:
+        for chunk, sending in chunks:
+            if chunk.note:
+                sending.commit(chunk.note.encode(), stream=stream)
