@@ -52,6 +52,9 @@ pub enum Error {
     /// The cause lies in one group, layer or plane of a cache.
     #[error("in {place}, {cause}")]
     In { place: String, cause: Box<Error> },
+    /// A lane may be reading what a write would change.
+    #[error("token {token} of layer {layer} has been released to a hand-off, so it is read-only until that ends")]
+    Released { layer: usize, token: usize },
 }
 
 impl Error {

@@ -1,8 +1,9 @@
 //! Host memory that another process can map: a sealed `memfd`, on huge pages where the kernel grants them.
 
 use std::{
-    fs, io,
+    io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::Path,
     ptr,
 };
 
@@ -12,7 +13,7 @@ use rustix::{
     mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap},
 };
 
-use crate::{Device, Error, Memory, Segment, error::within};
+use crate::{Device, Error, Memory, Segment, error::within, free_memory::available_bytes};
 
 const HUGE_PAGE: usize = 2 << 20;
 /// From `linux/mman.h`. The `libc` crate has it for glibc targets only.
@@ -34,7 +35,7 @@ impl HostMemory {
         let gib = |bytes: usize| bytes as f64 / f64::from(1 << 30);
         let refuse = |why: String| Error::Memory(format!("the pool needs {:.1} GiB, but {why}", gib(bytes)));
         // A memfd is not charged when it is sized, so a pool that is too large would end in the OOM killer.
-        match available_bytes() {
+        match available_bytes(Path::new("/")) {
             Some(free) if bytes > free => Err(refuse(format!("only {:.1} GiB are free; use fewer pages", gib(free)))),
             _ => Self::map(bytes).map_err(|error| refuse(format!("the system refused: {error}"))),
         }
@@ -102,12 +103,4 @@ unsafe impl Memory for HostMemory {
     fn file(&self) -> Option<BorrowedFd<'_>> {
         Some(self.file.as_fd())
     }
-}
-
-/// The host's free memory, or the container's limit if that is lower.
-fn available_bytes() -> Option<usize> {
-    let info = fs::read_to_string("/proc/meminfo").ok()?;
-    let kib: usize = info.split_once("MemAvailable:")?.1.split_whitespace().next()?.parse().ok()?;
-    let limit = fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    Some((kib * 1024).min(limit.unwrap_or(usize::MAX)))
 }

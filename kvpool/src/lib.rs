@@ -21,10 +21,12 @@ mod cache;
 mod device;
 mod error;
 mod format;
+mod free_memory;
 mod host;
 mod layout;
 mod ledger;
 mod mapping;
+mod marks;
 mod memory;
 mod pages;
 mod placement;
@@ -44,3 +46,8 @@ pub use pages::{PageId, Pages, Pinned};
 pub use placement::Placement;
 pub use pool::{Pool, Usage};
 pub use prefix::block_keys;
+#[doc(hidden)]
+pub use {
+    cache::Tail,
+    marks::{Marks, Readers},
+};

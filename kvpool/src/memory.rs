@@ -40,8 +40,15 @@ pub unsafe trait Memory: Send + Sync + 'static {
     fn file(&self) -> Option<BorrowedFd<'_>> {
         None
     }
+
+    /// Whether safe code can make another value with the same segments.
+    #[doc(hidden)]
+    fn can_alias(&self) -> bool {
+        false
+    }
 }
 
+/// Pools over one `Arc` must lie apart. One that lies exactly where another does, with the same layout, is that pool.
 // SAFETY: it only passes on what the memory inside promises, and keeps that alive.
 unsafe impl<M: Memory> Memory for Arc<M> {
     fn device(&self) -> Device {
@@ -54,6 +61,10 @@ unsafe impl<M: Memory> Memory for Arc<M> {
 
     fn file(&self) -> Option<BorrowedFd<'_>> {
         M::file(self)
+    }
+
+    fn can_alias(&self) -> bool {
+        true
     }
 }
 

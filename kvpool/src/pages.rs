@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Cache, Error, Part, Pool, Side, State, Table, error::below};
+use crate::{Cache, Error, Part, Pool, Readers, Side, State, Table, Unit, error::below};
 
 /// The number of a page in its pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -32,11 +32,12 @@ pub struct Pages {
     cached: usize,
     /// This many leading pages are read-only.
     shared: usize,
+    readers: Readers,
 }
 
 impl Pages {
     pub(crate) fn new(pool: Pool, table: Vec<PageId>, tokens: usize, cached: usize, shared: usize) -> Self {
-        Self { pool, table, tokens, cached, shared }
+        Self { pool, table, tokens, cached, shared, readers: Readers::default() }
     }
 
     /// The pool that the pages belong to.
@@ -111,6 +112,11 @@ impl Pages {
         Some(state)
     }
 
+    #[doc(hidden)]
+    pub fn readers(&self) -> &Readers {
+        &self.readers
+    }
+
     /// Checks that nothing else holds the pages past the cached prefix, so that filling them disturbs no reader.
     #[doc(hidden)]
     pub fn check_unshared(&self) -> Result<(), Error> {
@@ -130,13 +136,16 @@ impl Pages {
     }
 
     /// Fills one token's K or V, head after head, from `bytes`. On a GPU it waits as [`read`](Self::read) does.
+    ///
+    /// It fails for a token that has been released to a hand-off which is still under way.
     pub fn write(&mut self, layer: usize, part: Part, token: usize, bytes: &[u8]) -> Result<(), Error> {
         if token < self.cached {
             return Err(Error::ReadOnly { token, cached: self.cached });
         }
         let (first, pool) = (self.locate(layer, part, token, bytes.len())?, &self.pool);
-        // SAFETY: the heads lie in a page past the cached prefix, so we alone may write it.
-        unsafe { pool.window().write(first, pool.layout().head_bytes(), pool.strides().head, bytes) }
+        // SAFETY: the heads lie in a page past the cached prefix, so we alone may write it, and no lane reads them.
+        let write = || unsafe { pool.window().write(first, pool.layout().head_bytes(), pool.strides().head, bytes) };
+        self.readers.unless_released(layer, Unit::Tokens(1), token, write)
     }
 
     /// The address of a token's first head, after checking every argument.

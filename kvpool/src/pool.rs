@@ -1,12 +1,16 @@
 //! The pool: memory, its ledger, and the queue of requests that wait for pages.
 
-use std::{fmt, sync::Arc, time::Instant};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+    time::Instant,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::{
-    Device, Error, Layout, Memory, PageId, Pages, Placement, Side, Strides,
+    Device, Error, Layout, Memory, PageId, Pages, Placement, Segment, Side, Strides,
     device::{DeviceMemory, Window},
     error::within,
     host::HostMemory,
@@ -19,6 +23,9 @@ use crate::{
 pub(crate) fn max_pages(layout: &Layout) -> usize {
     ((1 << 48) / (layout.layers * layout.layer_bytes(1))).min(1 << 26)
 }
+
+/// The pools whose memory safe code could give to another pool as well.
+static OVER_SHARED_MEMORY: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
 
 /// How a pool's pages are used. The last three fields add up to the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +53,8 @@ struct Shared {
     strides: Strides,
     /// Where each layer's K and V start.
     starts: Vec<[usize; 2]>,
+    /// What the pages reach of the memory.
+    extent: Vec<Segment>,
     ledger: Mutex<Ledger>,
     /// Fair, so that a large request is not starved by a stream of small ones.
     queue: tokio::sync::Mutex<()>,
@@ -86,7 +95,8 @@ impl Pool {
         let address = |layer: usize| segments[layer / layers_each].address + layer % layers_each * layer_bytes;
         let strides = layout.strides(pages);
         let starts = (0..layout.layers).map(address).map(|k| [k, k + strides.part]).collect();
-        Self::build(layout, pages, strides, starts, memory)
+        let extent = (0..layout.layers).map(|layer| Segment { address: address(layer), len: layer_bytes }).collect();
+        Self::build(layout, pages, strides, starts, extent, memory)
     }
 
     /// Builds a pool over tensors of any strides, which must lie in `memory`.
@@ -95,7 +105,7 @@ impl Pool {
     pub fn place(layout: Layout, pages: usize, placement: Placement, memory: impl Memory) -> Result<Self, Error> {
         let geometry = placement.resolve(layout, pages)?;
         check_covered(&geometry.segments, &memory)?;
-        Self::build(geometry.layout, pages, geometry.strides, placement.starts, memory)
+        Self::build(geometry.layout, pages, geometry.strides, placement.starts, geometry.segments, memory)
     }
 
     fn build(
@@ -103,9 +113,11 @@ impl Pool {
         pages: usize,
         strides: Strides,
         starts: Vec<[usize; 2]>,
+        extent: Vec<Segment>,
         memory: impl Memory,
     ) -> Result<Self, Error> {
-        Ok(Self(Arc::new(Shared {
+        let pool = Self(Arc::new(Shared {
+            extent,
             layout,
             pages,
             strides,
@@ -115,7 +127,28 @@ impl Pool {
             ledger: Mutex::new(Ledger::new(pages)),
             queue: tokio::sync::Mutex::new(()),
             released: Notify::new(),
-        })))
+        }));
+        if pool.memory().can_alias() { pool.without_alias() } else { Ok(pool) }
+    }
+
+    /// Two ledgers for the same bytes would let two holders write them at once.
+    fn without_alias(self) -> Result<Self, Error> {
+        let mut known = OVER_SHARED_MEMORY.lock();
+        known.retain(|pool| pool.strong_count() > 0);
+        let others: Vec<_> = known.iter().filter_map(Weak::upgrade).collect();
+        let twin = others.iter().find(|other| other.overlaps(&self.0));
+        if twin.is_none() {
+            known.push(Arc::downgrade(&self.0));
+        }
+        // Dropping a pool runs its memory's code, which may build another.
+        drop(known);
+        match twin {
+            None => Ok(self),
+            Some(twin) if twin.lies_like(&self.0) => Ok(Self(twin.clone())),
+            Some(_) => {
+                Err(Error::Memory("another pool lies in this memory; drop that first, or place the two apart".into()))
+            }
+        }
     }
 
     /// The pool's layout.
@@ -257,6 +290,19 @@ impl Pool {
     fn take(&self, hashes: &[BlockHash], tokens: usize) -> Result<Pages, Error> {
         let (table, hits) = self.ledger().reserve(hashes, self.pages_needed(tokens)?)?;
         Ok(Pages::new(self.clone(), table, tokens, hits * self.layout().block_tokens, hits))
+    }
+}
+
+impl Shared {
+    fn overlaps(&self, other: &Self) -> bool {
+        let meet = |a: &Segment, b: &Segment| a.address < b.address + b.len && b.address < a.address + a.len;
+        self.memory.device() == other.memory.device()
+            && self.extent.iter().any(|ours| other.extent.iter().any(|theirs| meet(ours, theirs)))
+    }
+
+    fn lies_like(&self, other: &Self) -> bool {
+        (self.layout, self.pages, self.strides, &self.starts)
+            == (other.layout, other.pages, other.strides, &other.starts)
     }
 }
 

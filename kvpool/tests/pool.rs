@@ -213,3 +213,15 @@ fn the_changes_of_the_cache_keep_a_copy_of_it_exact() {
         pool.try_reserve_with_prefix(prompt, 48).unwrap().publish(prompt);
     }
 }
+
+#[test]
+fn pools_over_one_shared_memory_never_give_the_same_bytes_to_two_writers() {
+    let layout = Layout::new(2, 1, 8, DType::F32);
+    let memory = std::sync::Arc::new(kvfabric_pool::HostMemory::new(layout.layers * layout.layer_bytes(2)).unwrap());
+    let twins = [(); 2].map(|()| Pool::wrap(layout, 2, memory.clone()).unwrap());
+    let pages = twins.each_ref().map(|pool| pool.try_reserve(1).unwrap());
+    assert_ne!(pages[0].ids(), pages[1].ids());
+    assert!(Pool::wrap(layout, 1, memory.clone()).unwrap_err().to_string().starts_with("another pool lies in this"));
+    drop((pages, twins));
+    assert_eq!(Pool::wrap(layout, 1, memory).unwrap().page_count(), 1);
+}

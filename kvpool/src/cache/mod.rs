@@ -16,7 +16,7 @@ pub use group::{Group, Plane};
 pub use outline::{GroupOutline, LayerOutline, Outline, PlaneOutline, Unit};
 pub use pairing::pair;
 use parking_lot::{Mutex, MutexGuard};
-pub use state::{State, Table};
+pub use state::{State, Table, Tail};
 pub use stripe::Stripe;
 pub use track::{End, Role, Track};
 
@@ -171,14 +171,11 @@ impl Cache {
 
     fn claim_from(&self, tables: Vec<Table>, first_written: impl Fn(&Table) -> usize) -> Result<State, Error> {
         let groups = &self.0.outline.groups;
-        if tables.len() != groups.len() {
-            let counts = format!("there are {} page tables for {} groups", tables.len(), groups.len());
-            return Err(Error::Description(format!("{counts}; give one for each")));
-        }
+        self.check_table_count(tables.len())?;
         let mut state = State::empty(self.clone());
         for (index, (mut table, group)) in tables.into_iter().zip(groups).enumerate() {
-            let in_group = |error: Error| if self.pool().is_some() { error } else { error.in_group(&group.name) };
-            table.fit(group).map_err(in_group)?;
+            let in_group = |error| self.in_group(index, error);
+            table.fit(group, 0).map_err(in_group)?;
             let read_only = match group.block_tokens {
                 _ if first_written(&table) == table.tokens => table.pages.len(),
                 Some(block_tokens) => group.stripe.count(first_written(&table)) / block_tokens,
@@ -198,6 +195,21 @@ impl Cache {
     #[doc(hidden)]
     pub fn outline(&self) -> &Arc<Outline> {
         &self.0.outline
+    }
+
+    fn check_table_count(&self, tables: usize) -> Result<(), Error> {
+        let groups = self.0.outline.groups.len();
+        if tables != groups {
+            return Err(Error::Description(format!(
+                "there are {tables} page tables for {groups} groups; give one for each"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Says where an error lies, if there is more than one place.
+    fn in_group(&self, group: usize, error: Error) -> Error {
+        if self.pool().is_some() { error } else { error.in_group(&self.0.outline.groups[group].name) }
     }
 
     fn plane(&self, layer: usize, name: &str) -> Result<usize, Error> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Cache, GroupOutline, Unit};
 use crate::{
-    Error, PageId,
+    Error, PageId, Readers,
     error::{below, within},
 };
 
@@ -51,14 +51,15 @@ impl Table {
         Ok(())
     }
 
-    /// Checks the numbers, and drops the pages past the end.
-    pub(super) fn fit(&mut self, group: &GroupOutline) -> Result<(), Error> {
+    /// Checks the numbers, and drops the pages past the end. The first `skipped` pages are left out.
+    pub(super) fn fit(&mut self, group: &GroupOutline, skipped: usize) -> Result<(), Error> {
         within("the token count", self.tokens, 0, u32::MAX as usize)?;
-        if group.block_tokens.is_none() && self.tokens > 0 && self.pages.len() != 1 {
-            return Err(Error::Description(format!("the table has {} slots; give one", self.pages.len())));
+        let pages = skipped + self.pages.len();
+        if group.block_tokens.is_none() && self.tokens > 0 && pages != 1 {
+            return Err(Error::Description(format!("the table has {pages} slots; give one")));
         }
-        if group.pages_for(self.tokens) > self.pages.len() {
-            let room = group.stripe.position(self.pages.len() * group.block_tokens.unwrap_or(0));
+        if group.pages_for(self.tokens) > pages {
+            let room = group.stripe.position(pages * group.block_tokens.unwrap_or(0));
             within("the token count for these pages", self.tokens, 0, room)?;
         }
         within("the cached token count", self.start, 0, self.tokens)?;
@@ -66,8 +67,24 @@ impl Table {
             within("the first needed position", needed.start, self.start, self.tokens)?;
             within("the end of the needed positions", needed.end, needed.start, self.tokens)?;
         }
-        self.pages.truncate(group.pages_for(self.tokens));
+        self.pages.truncate(group.pages_for(self.tokens).saturating_sub(skipped));
         Ok(())
+    }
+}
+
+/// The end of a table that has grown, so that growing costs no more than what is added.
+#[derive(Debug)]
+pub struct Tail {
+    /// How many leading pages are left out.
+    pub skipped: usize,
+    /// The rest.
+    pub table: Table,
+}
+
+impl Tail {
+    /// The pages that follow `known`, unless it differs from that.
+    fn beyond(&self, known: &[PageId]) -> Option<&[PageId]> {
+        self.table.pages.strip_prefix(known.get(self.skipped..)?)
     }
 }
 
@@ -80,6 +97,7 @@ pub struct State {
     tables: Vec<Table>,
     /// For each table, how many leading pages are read-only.
     read_only: Vec<usize>,
+    readers: Readers,
 }
 
 /// The rows of one unit of one plane.
@@ -90,11 +108,12 @@ struct Rows {
     head_bytes: usize,
     head_stride: usize,
     writable: bool,
+    unit: Unit,
 }
 
 impl State {
     pub(crate) fn empty(cache: Cache) -> Self {
-        Self { cache, tables: Vec::new(), read_only: Vec::new() }
+        Self { cache, tables: Vec::new(), read_only: Vec::new(), readers: Readers::default() }
     }
 
     /// Takes over a hold on the next group's pages.
@@ -124,6 +143,40 @@ impl State {
         pinned
     }
 
+    /// Lengthens a [pin](Self::pin), in every group or in none. With `are_held`, the caller holds the new pages.
+    /// Otherwise they are claimed read-only.
+    #[doc(hidden)]
+    pub fn extend_pin(&mut self, mut tails: Vec<Tail>, are_held: bool) -> Result<(), Error> {
+        self.cache.check_table_count(tails.len())?;
+        let mut added = Self::empty(self.cache.clone());
+        for (index, (tail, group)) in tails.iter_mut().zip(&self.cache.outline().groups).enumerate() {
+            let in_group = |error| self.cache.in_group(index, error);
+            tail.table.fit(group, tail.skipped).map_err(in_group)?;
+            let pages = tail.beyond(&self.tables[index].pages).ok_or_else(|| {
+                Error::Description("the pages do not start with the hand-off's own; only add to them".into())
+            })?;
+            if are_held {
+                self.cache.ledger(index).share(pages);
+            } else {
+                self.cache.ledger(index).claim(pages, pages.len()).map_err(in_group)?;
+            }
+            added.push(Table::new(pages, tail.table.tokens).with_start(tail.table.start), pages.len());
+        }
+        for (index, more) in std::mem::take(&mut added.tables).into_iter().enumerate() {
+            let table = &mut self.tables[index];
+            table.pages.extend(more.pages);
+            table.tokens = table.tokens.max(more.tokens);
+            table.start = more.start;
+            self.read_only[index] = table.pages.len();
+        }
+        Ok(())
+    }
+
+    #[doc(hidden)]
+    pub fn readers(&self) -> &Readers {
+        &self.readers
+    }
+
     /// Checks that this alone holds the pages that a receive would fill, and may write them.
     #[doc(hidden)]
     pub fn check_unshared(&self) -> Result<(), Error> {
@@ -151,18 +204,20 @@ impl State {
         Ok(())
     }
 
-    /// Fills what [`read`](Self::read) would read.
+    /// Fills what [`read`](Self::read) would read, unless that has been released to a hand-off which is under way.
     pub fn write(&mut self, layer: usize, plane: &str, token: usize, bytes: &[u8]) -> Result<(), Error> {
         let rows = self.locate(layer, plane, token, bytes.len())?;
         if !rows.writable {
             return Err(Error::Description(format!("token {token} lies in a page that was claimed read-only")));
         }
-        for (row, bytes) in bytes.chunks(rows.bytes).enumerate() {
-            let first = rows.first + row * rows.stride;
-            // SAFETY: the row lies in a page that we alone may write.
-            unsafe { self.cache.window().write(first, rows.head_bytes, rows.head_stride, bytes)? };
-        }
-        Ok(())
+        self.readers.unless_released(layer, rows.unit, token, || {
+            for (row, bytes) in bytes.chunks(rows.bytes).enumerate() {
+                let first = rows.first + row * rows.stride;
+                // SAFETY: the row lies in a page that we alone may write, and no lane reads it.
+                unsafe { self.cache.window().write(first, rows.head_bytes, rows.head_stride, bytes)? };
+            }
+            Ok(())
+        })
     }
 
     /// Checks every argument.
@@ -189,6 +244,7 @@ impl State {
             head_bytes: plane.head_bytes,
             head_stride: view.head,
             writable: place.page >= self.read_only[index],
+            unit: plane.unit,
         })
     }
 }

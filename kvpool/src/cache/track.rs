@@ -124,6 +124,24 @@ impl Track {
         }
     }
 
+    /// Plain bytes that lie in no cache. A step is a byte, and the caller bounds the runs.
+    pub fn of_bytes() -> Self {
+        Self {
+            ends: [(); 2].map(|()| End { group: 0, layer: 0, planes: 0..1 }),
+            heads: 0..1,
+            stripe: Stripe::WHOLE,
+            unit: Unit::Tokens(1),
+            dtype: None,
+            is_kv: false,
+            step_runs: 0,
+            step_bytes: 1,
+            batch: 4096,
+            unit_bytes: 1,
+            head_bytes: 1,
+            head_major: false,
+        }
+    }
+
     /// Its place on one side.
     pub fn end(&self, role: Role) -> &End {
         &self.ends[role as usize]
