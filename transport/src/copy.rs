@@ -24,9 +24,9 @@ impl Stores {
         Self::Cached
     }
 
-    /// The kind that suits the transfer which a sink is part of.
-    pub(crate) fn for_sink(sink: &Sink) -> Self {
-        if sink.is_large() { Self::best() } else { Self::Cached }
+    /// `large` is [`Sink::is_large`].
+    pub(crate) fn for_size(large: bool) -> Self {
+        if large { Self::best() } else { Self::Cached }
     }
 
     pub(crate) fn name(self) -> &'static str {
@@ -40,7 +40,8 @@ impl Stores {
 
 /// Like [`Sink::write`], but past the cache if the transfer would not fit it anyway.
 pub(crate) fn store(sink: &mut Sink, bytes: &[u8]) {
-    let (from, stores) = (Span { address: bytes.as_ptr() as usize, len: bytes.len() }, Stores::for_sink(sink));
+    let (from, stores) =
+        (Span { address: bytes.as_ptr() as usize, len: bytes.len() }, Stores::for_size(sink.is_large()));
     // SAFETY: `from` is borrowed, and the gate is entered, so the sink's spans are valid and ours alone.
     sink.enter(|spans| unsafe { copy_spans(&[from], spans, stores) });
     sink.advance(bytes.len());

@@ -2,20 +2,17 @@
 
 use std::{collections::HashMap, collections::hash_map::Entry, os::fd::OwnedFd, sync::Arc};
 
-use kvfabric_cuda::{Copier, Gpu, Imported, IpcHandle};
-use parking_lot::Mutex;
+use kvfabric_cuda::{Gpu, Imported, IpcHandle};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BoxFuture, Capacity, Error, Lane, Reach, Region, Setup, Sink, Slice, Span, Transport,
+    BoxFuture, Capacity, Error, Lane, Reach, Region, Setup, Slice, Span, Transport,
+    copiers::{COPIERS, Copiers},
     pieces::Pieces,
     region::gpu_of,
     setup::off_the_runtime,
-    stream::{PeerReader, PeerRegions, ReadsPeer, SendsSpans, StreamLane, agree_on_streams, connect_locally},
+    stream::{Bodies, PeerReader, PeerRegions, StreamLane, agree_on_streams, connect_locally},
 };
-
-/// While one stream's kernel runs, the others list the pieces of the next slices.
-const MOST_STREAMS: usize = 4;
 
 /// One copy from device to device, between two processes on one host and in one network namespace.
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,26 +53,19 @@ impl Transport for CudaIpc {
     fn open<'a>(&'a self, setup: &'a mut Setup) -> BoxFuture<'a, Result<Box<dyn Lane>, Error>> {
         Box::pin(async move {
             let gpu = gpu_of(&setup.regions)?.ok_or(Error::Unavailable("the pool is on the host".into()))?;
-            let streams = agree_on_streams(setup, None, MOST_STREAMS).await?;
+            let streams = agree_on_streams(setup, None, COPIERS).await?;
             let sockets = connect_locally(setup, streams).await?;
             let ours: Vec<_> = setup.regions.iter().map(|region| show(gpu, region)).collect::<Result<_, _>>()?;
             let theirs = setup.channel.exchange(&ours).await?;
-            let reader = off_the_runtime(move || PeerDevice::map(gpu, theirs, streams)).await?;
+            let reader = off_the_runtime(move || PeerDevice::map(gpu, theirs)).await?;
 
             let mut capacity = Capacity::new(streams, Slice::MAX_BYTES, 2e11);
             capacity.min_window = 4 * streams * Slice::MAX_BYTES;
             let sockets =
                 sockets.into_iter().map(|socket| socket.into_std().map(OwnedFd::from)).collect::<Result<_, _>>()?;
             let description = format!("one kernel a slice from the peer's device memory, on {streams} streams");
-            let lane = StreamLane::new(
-                setup.role,
-                sockets,
-                Arc::new(SendsSpans),
-                Arc::new(ReadsPeer(reader)),
-                capacity,
-                description,
-            );
-            Ok(Box::new(lane?) as Box<dyn Lane>)
+            let bodies = Bodies { peer_reads_memory: true, peer_memory: Some(Arc::new(reader)) };
+            Ok(Box::new(StreamLane::new(setup, sockets, bodies, capacity, description)?) as Box<dyn Lane>)
         })
     }
 }
@@ -87,14 +77,13 @@ fn show(gpu: Gpu, region: &Region) -> Result<Shown, Error> {
 }
 
 struct PeerDevice {
-    /// One for each stream, so none is ever waited for.
-    copiers: Mutex<Vec<Copier>>,
+    copiers: Arc<Copiers>,
     regions: PeerRegions,
     _allocations: HashMap<[u8; 64], Imported>,
 }
 
 impl PeerDevice {
-    fn map(gpu: Gpu, shown: Vec<Shown>, streams: usize) -> Result<Self, Error> {
+    fn map(gpu: Gpu, shown: Vec<Shown>) -> Result<Self, Error> {
         let malformed = || Error::Protocol("one of its regions lies outside its allocation".into());
         let (mut allocations, mut regions) = (HashMap::new(), Vec::new());
         for Shown { address, len, handle, offset } in shown {
@@ -104,10 +93,9 @@ impl PeerDevice {
                 Entry::Vacant(new) => new.insert(gpu.import(IpcHandle(handle))?),
             };
             offset.checked_add(len).filter(|&end| end <= allocation.bytes()).ok_or_else(malformed)?;
-            regions.push((Span { address, len }, allocation.address() + offset));
+            regions.push((Span { address, len }, Some(allocation.address() + offset)));
         }
-        let copiers = Mutex::new((0..streams).map(|_| Copier::new(gpu)).collect::<Result<_, _>>()?);
-        Ok(Self { copiers, regions: PeerRegions::new(regions), _allocations: allocations })
+        Ok(Self { copiers: Copiers::of(gpu)?, regions: PeerRegions::new(regions), _allocations: allocations })
     }
 }
 
@@ -116,12 +104,14 @@ impl PeerReader for PeerDevice {
         &self.regions
     }
 
-    fn read(&self, spans: &mut [Span], sink: &Sink) -> Result<(), Error> {
-        let mut copier = self.copiers.lock().pop().expect("there is one for each stream");
-        // SAFETY: `spans` lie in the peer's allocations, which we keep mapped, and the sink's gate is entered until the
+    fn step_bytes(&self) -> usize {
+        Slice::MAX_BYTES
+    }
+
+    unsafe fn read(&self, from: &mut [Span], to: &mut [Span], _large: bool) -> Result<(), Error> {
+        let from = &self.regions.mapped(from).expect("every region is mapped");
+        // SAFETY: `from` lies in the peer's allocations, which we keep mapped, and the caller vouches for `to` until the
         // copy has ended. If the peer is writing its side, its commit will never come.
-        let copied = sink.enter(|places| unsafe { copier.copy(|_| Ok(()), Pieces::new(spans, places), |_| Ok(())) });
-        self.copiers.lock().push(copier);
-        Ok(copied.unwrap_or(Ok(()))?)
+        Ok(self.copiers.with(|copier| unsafe { copier.copy(|_| Ok(()), Pieces::new(from, to), |_| Ok(())) })?)
     }
 }

@@ -17,7 +17,9 @@ pub enum Error {
     #[error("the peer at {0} has a different cluster key; give both sides the same one")]
     WrongKey(SocketAddr),
     /// Nothing that speaks our protocol answered.
-    #[error("no kvfabric peer answered at {0} within {1:?}; check the address and that its UDP port is open")]
+    #[error(
+        "no kvfabric peer answered at {0} within {1:?}; check the address, that its UDP port is open, and that the path's MTU is 1,248 or more"
+    )]
     NoAnswer(SocketAddr, Duration),
     /// The two sides speak different protocols, or major versions of one.
     #[error("this side speaks {ours:?}, and the peer {theirs:?}; check the port, or upgrade the older side")]

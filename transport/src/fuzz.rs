@@ -1,15 +1,14 @@
 //! Feeds any bytes to the receiving end of each lane. `scripts/fuzz` runs it.
 
-use std::{io::Write, net::Shutdown, os::unix::net::UnixStream, sync::Arc};
+use std::{io::Write, net::Shutdown, os::unix::net::UnixStream, sync::Arc, task::Waker};
 
 use parking_lot::Mutex;
 
 use crate::{
-    Codec, Error, Gate, Port, Sink, Slice, Source, Span,
-    codec::Blocks,
+    Codec, Error, Gate, Port, Sink, Slice, Source, Span, codec,
     copy::{Stores, copy_spans},
     frame, rdma,
-    stream::{self, Decoder, Inline, PeerReader, PeerRegions, ReadsPeer, Socket},
+    stream::{Dialect, Event, PeerReader, PeerRegions, Reader, Socket},
     ucx,
 };
 
@@ -67,30 +66,44 @@ impl PeerReader for Mapped {
         &self.regions
     }
 
-    fn read(&self, spans: &mut [Span], sink: &Sink) -> Result<(), Error> {
-        // SAFETY: as in `shm`, the spans have been checked, and the sink's gate is entered.
-        sink.enter(|places| unsafe { copy_spans(spans, places, Stores::for_sink(sink)) });
+    fn step_bytes(&self) -> usize {
+        1000
+    }
+
+    unsafe fn read(&self, from: &mut [Span], to: &mut [Span], large: bool) -> Result<(), Error> {
+        let from = &self.regions.mapped(from).expect("every region is mapped");
+        // SAFETY: the caller vouches for both lists.
+        unsafe { copy_spans(from, to, Stores::for_size(large)) };
         Ok(())
     }
 }
 
-fn over_a_socket(bytes: &[u8], body: &dyn Decoder, owner: &Owner) -> Result<(), Error> {
+fn over_a_socket(bytes: &[u8], memory: Option<&Mapped>, owner: &Owner) -> Result<(), Error> {
     let (mut theirs, ours) = UnixStream::pair()?;
     theirs.write_all(bytes)?;
     theirs.shutdown(Shutdown::Write)?;
-    stream::receive(&Socket::new(ours.into()), body, owner)
+    let socket = Socket::new(ours.into());
+    let mut reader = Reader::new(Dialect::Duplex);
+    loop {
+        match (reader.step(&socket, owner, memory.map(Mapped::regions), Waker::noop())?, memory) {
+            (Event::Arrived(_), _) => {}
+            (Event::Offered(mut pull), Some(memory)) => while !pull.step(memory)? {},
+            _ => continue,
+        }
+        *owner.landed.lock() += 1;
+    }
 }
 
 /// Codes `bytes`, flips one bit of the result unless `flip` is 0, and decodes it.
 fn through_a_codec(codec: Codec, flip: usize, bytes: &[u8], owner: &Owner) -> Result<(), Error> {
-    let (mut plain, mut blocks, mut coded) = (bytes[..bytes.len() / 4 * 4].to_vec(), Blocks::default(), Vec::new());
+    let mut plain = bytes[..bytes.len() / 4 * 4].to_vec();
+    let mut coded = Vec::new();
     let mut sink = frame::place_for(Slice { tag: [0; 24], len: plain.len() }, owner)?;
     // SAFETY: `plain` outlives the source.
-    blocks.pack(codec, &mut unsafe { Source::new(vec![span_of(&mut plain)], Gate::new(Arc::new(()))) }, &mut coded);
+    codec::pack(codec, &mut unsafe { Source::new(vec![span_of(&mut plain)], Gate::new(Arc::new(()))) }, &mut coded);
     let at = coded.len() - 1 - flip / 8 % (coded.len() - 4);
     coded[at] ^= u8::from(flip > 0) << (flip % 8);
-    blocks.room([0, 1, 2, 3].map(|at| coded[at]))?.copy_from_slice(&coded[4..]);
-    let unpacked = blocks.unpack(codec, &mut sink);
+    let unpacked = codec::unpack(codec, &coded[4..], &mut sink);
     assert!(flip > 0 || unpacked.is_ok() && (matches!(codec, Codec::Fp8(_)) || owner.places.lock()[0][1] == plain));
     unpacked
 }
@@ -102,12 +115,12 @@ pub fn frames(input: &[u8]) -> usize {
         return 0;
     };
     match (lane % 10, bytes) {
-        (0, _) => drop(over_a_socket(bytes, &Inline, &owner)),
+        (0, _) => drop(over_a_socket(bytes, None, &owner)),
         (1, _) => {
             let mut memory = vec![1; 10_000];
             let regions =
-                PeerRegions::new(vec![(Span { address: 16, len: memory.len() }, span_of(&mut memory).address)]);
-            drop(over_a_socket(bytes, &ReadsPeer(Mapped { regions, _memory: memory }), &owner));
+                PeerRegions::new(vec![(Span { address: 16, len: memory.len() }, Some(span_of(&mut memory).address))]);
+            drop(over_a_socket(bytes, Some(&Mapped { regions, _memory: memory }), &owner));
         }
         (2, _) => {
             let mut incoming = ucx::incoming::Incoming::default();
@@ -144,4 +157,27 @@ fn a_sound_frame_lands_on_each_lane_and_no_part_of_one_does() {
 fn a_lane_that_reads_the_peers_memory_takes_no_coded_frame() {
     let coded = crate::codec::coded_header(Slice { tag: [1; 24], len: 4 }, Some(Codec::ALL[3]));
     assert_eq!([0, 1].map(|lane| frames(&[&[lane][..], &coded, &[3, 0, 0, 0, 120, 1, 2]].concat())), [1, 0]);
+}
+
+#[test]
+fn a_rounded_frame_is_refused_unless_its_owner_chose_that() {
+    struct Exact;
+    impl Port for Exact {
+        fn source(&self, _: Slice) -> Option<Source> {
+            None
+        }
+        fn sink(&self, slice: Slice) -> Result<Sink, Error> {
+            Ok(Sink::closed(slice.len).with_rounding(false))
+        }
+        fn landed(&self, _: Slice) -> bool {
+            false
+        }
+        fn delivered(&self, _: Slice, _: bool) {}
+        fn failed(&self, _: Error) {}
+    }
+    let refuses = |codec| {
+        let place = codec::poll_place(Slice { tag: [1; 24], len: 4 }, Some(codec), &Exact, Waker::noop());
+        matches!(place, std::task::Poll::Ready(Err(Error::Protocol(why))) if why.contains("did not choose"))
+    };
+    assert_eq!(Codec::ALL.map(refuses), [false, false, false, true, true, true]);
 }

@@ -1,6 +1,11 @@
 //! What a transport implements, and what it may ask of its owner.
 
-use std::{pin::Pin, sync::Arc, time::Duration};
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Poll, Waker},
+    time::{Duration, Instant},
+};
 
 use crate::{Error, Region, Setup, Sink, Source};
 
@@ -56,6 +61,12 @@ pub trait Transport: Send + Sync + 'static {
         false
     }
 
+    /// Whether its lanes ask with [`Port::poll_sink`], so that all of a GPU's peers can share one staging area.
+    #[doc(hidden)]
+    fn shares_staging(&self) -> bool {
+        false
+    }
+
     /// How many separate paths this host has for it, such as network cards. Two peers open as many lanes as the one with
     /// fewer has, and [`Setup::rail`] says which is meant.
     fn rails(&self) -> usize {
@@ -94,6 +105,29 @@ pub trait Lane: Send + Sync + 'static {
 
     /// Queues a slice. It must neither block nor call the port, since the owner may hold a lock.
     fn send(&self, slice: Slice);
+
+    /// Like [`send`](Self::send), with the time by which the slice is needed. It may wait for [`flush`](Self::flush).
+    #[doc(hidden)]
+    fn queue(&self, slice: Slice, _deadline: Instant) {
+        self.send(slice);
+    }
+
+    /// Gets what was [queued](Self::queue) moving. It may call the port, so the owner must hold no lock.
+    #[doc(hidden)]
+    fn flush(&self) {}
+
+    /// Offers a short message for the peer's [`Port::hear`], and says whether it has left this process. It may be lost
+    /// with the lane. The owner must hold no lock.
+    #[doc(hidden)]
+    fn post(&self, _message: &[u8]) -> bool {
+        false
+    }
+
+    /// Whether its slices may lie outside the [regions](Setup::regions) that it was opened with. A lane that says no is
+    /// opened anew when its owner's memory changes.
+    fn reaches_any_memory(&self) -> bool {
+        false
+    }
 
     /// How best to feed this lane.
     fn capacity(&self) -> Capacity;
@@ -141,12 +175,22 @@ pub trait Port: Send + Sync + 'static {
     /// The place for an arriving slice. An error means that the peer is misbehaving, and fails the lane.
     fn sink(&self, slice: Slice) -> Result<Sink, Error>;
 
+    /// Like [`sink`](Self::sink), but where that would wait for room, this calls `waker` when there may be some.
+    #[doc(hidden)]
+    fn poll_sink(&self, slice: Slice, _waker: &Waker) -> Poll<Result<Sink, Error>> {
+        Poll::Ready(self.sink(slice))
+    }
+
     /// Every byte of the slice has gone into its sink, or is on its way there under a [`Lease`](crate::Lease). The
     /// answer, whether the owner kept it, goes back to the sender.
     fn landed(&self, slice: Slice) -> bool;
 
     /// The lane has finished with a queued slice. It says so once per slice, unless it fails first.
     fn delivered(&self, slice: Slice, kept: bool);
+
+    /// The peer has [posted](Lane::post) this.
+    #[doc(hidden)]
+    fn hear(&self, _message: &[u8]) {}
 
     /// The lane is broken for good. It may say so more than once.
     fn failed(&self, error: Error);

@@ -9,9 +9,11 @@
 mod codec;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod copiers;
 mod copy;
 mod cuda_ipc;
 mod error;
+mod fork;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -19,6 +21,7 @@ mod lane;
 mod locked_memory;
 mod memory_file;
 mod payload;
+mod per_process;
 mod pieces;
 mod quic;
 mod rdma;
@@ -30,6 +33,7 @@ mod staging;
 mod stream;
 mod tcp;
 mod ucx;
+mod workers;
 
 pub use codec::{Codec, Float};
 pub use cuda_ipc::CudaIpc;
@@ -46,3 +50,5 @@ pub use setup::Setup;
 pub use shm::Shm;
 pub use tcp::Tcp;
 pub use ucx::Ucx;
+#[doc(hidden)]
+pub use workers::work_until;

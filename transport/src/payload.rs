@@ -4,6 +4,7 @@ use std::{
     any::Any,
     ptr,
     sync::{Arc, OnceLock},
+    time::Instant,
 };
 
 use parking_lot::Mutex;
@@ -102,6 +103,8 @@ pub struct Payload<const WRITABLE: bool> {
     gate: Option<Gate>,
     large: bool,
     codec: Option<Codec>,
+    may_be_rounded: bool,
+    deadline: Instant,
 }
 
 impl<const WRITABLE: bool> Payload<WRITABLE> {
@@ -113,19 +116,18 @@ impl<const WRITABLE: bool> Payload<WRITABLE> {
     /// else may write them in that time, nor read them if this is a [`Sink`].
     pub unsafe fn new(mut spans: Vec<Span>, gate: Gate) -> Self {
         spans.retain(|span| span.len > 0);
-        Self {
-            remaining: spans.iter().map(|span| span.len).sum(),
-            spans,
-            next: 0,
-            gate: Some(gate),
-            large: false,
-            codec: None,
-        }
+        Self::with_gate(spans, Some(gate))
     }
 
     /// A payload of `len` bytes that nobody wants any more.
     pub fn closed(len: usize) -> Self {
-        Self { spans: vec![Span { address: 0, len }], next: 0, remaining: len, gate: None, large: false, codec: None }
+        Self::with_gate(vec![Span { address: 0, len }], None)
+    }
+
+    fn with_gate(spans: Vec<Span>, gate: Option<Gate>) -> Self {
+        let remaining = spans.iter().map(|span| span.len).sum();
+        let deadline = Instant::now();
+        Self { spans, next: 0, remaining, gate, large: false, codec: None, may_be_rounded: true, deadline }
     }
 
     /// Says whether the slice is part of a transfer too large to stay in the CPU's caches.
@@ -208,6 +210,28 @@ impl Source {
 }
 
 impl Sink {
+    /// Says by when the slice is needed. Without it, slices are served as they come.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_deadline(self, deadline: Instant) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// Says whether the slice may come in a codec that loses bits.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_rounding(self, may_be_rounded: bool) -> Self {
+        Self { may_be_rounded, ..self }
+    }
+
+    pub(crate) fn deadline(&self) -> Instant {
+        self.deadline
+    }
+
+    pub(crate) fn may_be_rounded(&self) -> bool {
+        self.may_be_rounded
+    }
+
     /// Stores `bytes` as the next bytes, or drops them if the gate is closed. Bytes past the slice's end are ignored.
     pub fn write(&mut self, bytes: &[u8]) {
         self.step(bytes.len().min(self.remaining), |address, done, len| {

@@ -1,15 +1,13 @@
 //! The `quic` lane: frames on streams of the session itself.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, future::poll_fn, sync::Arc};
 
 use parking_lot::Mutex;
 use quinn::{RecvStream, SendStream};
 use tokio::{sync::mpsc, task::JoinSet};
 
 use crate::{
-    BoxFuture, Capacity, Error, Lane, Port, Role, Setup, Slice, Transport,
-    codec::{self, Blocks},
-    frame,
+    BoxFuture, Capacity, Error, Lane, Port, Role, Setup, Slice, Transport, codec, frame,
     session::{paired_stream, probe_udp, read_exact, stream_ended, unreadable, unwritable},
 };
 
@@ -28,6 +26,10 @@ impl Transport for Quic {
     }
 
     fn is_confidential(&self) -> bool {
+        true
+    }
+
+    fn shares_staging(&self) -> bool {
         true
     }
 
@@ -82,6 +84,10 @@ impl Lane for QuicLane {
         let _ = self.queue.send(slice);
     }
 
+    fn reaches_any_memory(&self) -> bool {
+        true
+    }
+
     fn capacity(&self) -> Capacity {
         Capacity { codes: true, ..Capacity::new(1, 256 << 10, 1e9) }
     }
@@ -97,7 +103,6 @@ async fn send(
     unanswered: &Mutex<VecDeque<Slice>>,
     port: &dyn Port,
 ) -> Result<(), Error> {
-    let mut blocks = Blocks::default();
     while let Some(slice) = queued.recv().await {
         let Some(mut source) = port.source(slice) else {
             port.delivered(slice, false);
@@ -108,7 +113,7 @@ async fn send(
         let mut chunk = codec::coded_header(slice, codec).to_vec();
         while source.remaining() > 0 {
             match codec {
-                Some(codec) => blocks.pack(codec, &mut source, &mut chunk),
+                Some(codec) => codec::pack(codec, &mut source, &mut chunk),
                 None => source.read(&mut chunk, CHUNK_BYTES),
             }
             sent += chunk.len();
@@ -133,17 +138,19 @@ async fn hear(mut stream: RecvStream, unanswered: &Mutex<VecDeque<Slice>>, port:
 }
 
 async fn receive((mut answers, mut frames): (SendStream, RecvStream), port: &dyn Port) -> Result<(), Error> {
-    let mut blocks = Blocks::default();
     loop {
         let mut header = frame::EMPTY_HEADER;
         read_exact(&mut frames, &mut header).await?;
-        let (slice, mut sink, codec) = codec::admit_coded(header, port)?;
+        let (slice, kind) = frame::parse(header)?;
+        let codec = codec::of_kind(kind, slice)?;
+        let mut sink = poll_fn(|context| codec::poll_place(slice, codec, port, context.waker())).await?;
         while sink.remaining() > 0 {
             if let Some(codec) = codec {
                 let mut size = [0; 4];
                 read_exact(&mut frames, &mut size).await?;
-                read_exact(&mut frames, blocks.room(size)?).await?;
-                blocks.unpack(codec, &mut sink)?;
+                let mut block = vec![0; codec::block_len(size)?];
+                read_exact(&mut frames, &mut block).await?;
+                codec::unpack(codec, &block, &mut sink)?;
             } else {
                 let chunk = frames.read_chunk(sink.remaining(), true).await.map_err(unreadable)?;
                 sink.write(&chunk.ok_or_else(stream_ended)?.bytes);

@@ -4,7 +4,7 @@ use kvfabric_cuda::Gpu;
 
 use crate::{Error, Span};
 
-/// Memory that a lane's slices may come from or go to. It is named once, when the lane is set up.
+/// Memory that a lane's slices may come from or go to. It is named when the lane is set up.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Region {

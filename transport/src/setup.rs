@@ -2,6 +2,8 @@
 
 use std::{net::IpAddr, pin::pin, time::Duration};
 
+use tokio::runtime::{Handle, RuntimeFlavor};
+
 use crate::{Channel, Error, Lane, Reach, Region, Role, Session, Transport, region::gpu_of, staging::Staging};
 
 /// For a lane that registers a large pool, or has a GPU compile its kernel, as it opens.
@@ -25,13 +27,19 @@ pub struct Setup {
     /// Encrypted messages to and from the peer's transport, which has proved that it holds the cluster key.
     pub channel: Channel,
     pub(crate) connection: quinn::Connection,
+    /// Whether the peer's sockets carry slices both ways, as they do since protocol 1.1.
+    pub(crate) is_duplex: bool,
+    /// Whether [`Port::sink`](crate::Port::sink) may wait for room, which a thread that serves other peers must not.
+    pub(crate) sinks_may_block: bool,
 }
 
 /// Opens a lane for the set-up's memory, staged if the transport cannot reach that.
 async fn open(transport: &dyn Transport, setup: &mut Setup) -> Result<Box<dyn Lane>, Error> {
     match (transport.reach(), gpu_of(&setup.regions)?) {
-        (Reach::Host, Some(gpu)) if !transport.needs_no_staging(&setup.regions) => {
-            let staging = off_the_runtime(move || Staging::new(gpu)).await?;
+        (Reach::Host, Some(gpu)) if !in_place_of_the_runtime(|| transport.needs_no_staging(&setup.regions)) => {
+            setup.sinks_may_block = !transport.shares_staging();
+            let stage = if setup.sinks_may_block { Staging::private } else { Staging::shared };
+            let staging = off_the_runtime(move || stage(gpu)).await?;
             setup.regions = vec![staging.region()];
             Ok(Box::new(staging.around(transport.open(setup).await?)))
         }
@@ -45,6 +53,14 @@ pub(crate) async fn off_the_runtime<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Error::Io(error.to_string()))?
+}
+
+/// Like [`off_the_runtime`], for work that borrows. Another thread takes the runtime's other tasks meanwhile.
+fn in_place_of_the_runtime<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::current().runtime_flavor() {
+        RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
+        _ => work(),
+    }
 }
 
 impl Session {
@@ -68,6 +84,8 @@ impl Session {
             regions: regions.to_vec(),
             channel: self.channel().await?,
             connection: self.connection().clone(),
+            is_duplex: !self.speaks_first_version(),
+            sinks_may_block: false,
         };
         let on_gpu = setup.near_cuda_device.is_some();
         let timeout = transport.open_timeout().max(if on_gpu { SLOW_OPEN } else { Duration::ZERO });

@@ -12,9 +12,20 @@ use std::{
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::{
-    BoxFuture, Capacity, Error, Lane, Role, Setup, Transport,
-    stream::{Inline, Invitation, StreamLane, agree_on_streams},
+    BoxFuture, Capacity, Error, Lane, Role, Setup, Transport, fork,
+    per_process::PerProcess,
+    stream::{Bodies, Invitation, StreamLane, agree_on_streams},
 };
+
+/// The streams that the process's first few lanes get by default, if it has the cores. One peer needs them to fill a
+/// fast link.
+const WIDE: usize = 8;
+const WIDE_LANES: usize = 4;
+/// The sockets that each further lane gets by default. Many peers fill a link between them.
+const NARROW: usize = 3;
+
+/// Each lane of the process holds it, so its holders count them.
+static LANES: PerProcess<(), ()> = PerProcess::new();
 
 /// Plain bytes over TCP.
 ///
@@ -27,8 +38,8 @@ pub struct Tcp {
 }
 
 impl Tcp {
-    /// Sets the connections each way, from 1 to 64. The default is one per core, up to 8. The lower of the two sides'
-    /// numbers holds.
+    /// Sets the connections that carry slices side by side, from 1 to 64. The default is one per core: up to 8 for the
+    /// process's first four lanes, and up to 3 for the others. The lower of the two sides' numbers holds.
     #[must_use]
     pub fn with_streams(self, streams: usize) -> Self {
         Self { streams: Some(streams), ..self }
@@ -66,11 +77,12 @@ impl Tcp {
         &self,
         setup: &mut Setup,
         [ours, ip]: [IpAddr; 2],
-        streams: usize,
+        sockets: usize,
     ) -> Result<Vec<TcpStream>, Error> {
         if setup.role == Role::Listener {
             let listener = self.listen(ours).await?;
-            let invitation = Invitation::new(listener.local_addr()?.port(), streams)?;
+            fork::keep_from_children(&listener);
+            let invitation = Invitation::new(listener.local_addr()?.port(), sockets)?;
             setup.channel.outbox.send(&invitation).await?;
             return invitation.host(|| async { Ok(listener.accept().await?.0) }).await;
         }
@@ -82,7 +94,7 @@ impl Tcp {
             socket.bind((ours, 0).into()).map_err(|error| foreign(ours, error))?;
             socket.connect((ip, port).into()).await.map_err(refused)
         };
-        invitation.attend(streams, dial).await
+        invitation.attend(sockets, dial).await
     }
 }
 
@@ -95,6 +107,10 @@ impl Transport for Tcp {
         self.rails.len().max(1)
     }
 
+    fn shares_staging(&self) -> bool {
+        true
+    }
+
     fn probe(&self) -> Result<String, Error> {
         std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         Ok("plain bytes, vectored I/O on several streams".into())
@@ -102,19 +118,30 @@ impl Transport for Tcp {
 
     fn open<'a>(&'a self, setup: &'a mut Setup) -> BoxFuture<'a, Result<Box<dyn Lane>, Error>> {
         Box::pin(async move {
-            let streams = agree_on_streams(setup, self.streams, 8).await?;
+            let counted = LANES.get_or_make((), || Ok(()))?;
+            let most = if Arc::strong_count(&counted) <= WIDE_LANES { WIDE } else { NARROW };
+            let streams = agree_on_streams(setup, self.streams, most).await?;
             let chosen = self.rails.get(setup.rail).copied();
             let (ours, theirs) =
                 (chosen.unwrap_or(setup.local_ip), setup.channel.exchange(&chosen).await?.unwrap_or(setup.peer_ip));
-            let sockets = self.connect(setup, [ours, theirs], streams).await?;
+            let sockets = self.connect(setup, [ours, theirs], socket_count(streams, setup.is_duplex)).await?;
             let same_host = theirs == ours || theirs.is_loopback();
             let sockets = sockets.into_iter().map(|socket| tune(socket, same_host)).collect::<io::Result<_>>()?;
             let capacity = Capacity { codes: true, ..Capacity::new(streams, 1 << 20, 3e9) };
             let from = chosen.map_or(String::new(), |address| format!(" from {address}"));
             let description = format!("plain bytes, {streams} streams each way{from}");
-            let lane = StreamLane::new(setup.role, sockets, Arc::new(Inline), Arc::new(Inline), capacity, description);
-            Ok(Box::new(lane?) as Box<dyn Lane>)
+            let lane = StreamLane::new(setup, sockets, Bodies::default(), capacity, description)?;
+            Ok(Box::new(lane.holding(counted)) as Box<dyn Lane>)
         })
+    }
+}
+
+/// One more than the streams lets an urgent slice pass what they have in their buffers, where a narrow lane can spare it.
+fn socket_count(streams: usize, is_duplex: bool) -> usize {
+    match streams {
+        _ if !is_duplex => 2 * streams,
+        NARROW => NARROW,
+        _ => streams + 1,
     }
 }
 

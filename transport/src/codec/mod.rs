@@ -5,12 +5,15 @@
 
 mod exponents;
 mod fp8;
-mod header;
 
-pub(crate) use header::{admit_coded, coded_header};
-use std::{sync::OnceLock, time::Instant};
+use std::{
+    cell::RefCell,
+    sync::OnceLock,
+    task::{Poll, Waker, ready},
+    time::Instant,
+};
 
-use crate::{Error, Sink, Source, copy};
+use crate::{Error, Port, Sink, Slice, Source, copy, frame};
 
 /// Small enough to stay in a core's cache, and for the link to carry one block while the next is coded.
 const BLOCK_BYTES: usize = 128 << 10;
@@ -81,48 +84,77 @@ impl Codec {
     }
 }
 
-/// One end of a stream's coding. It takes no memory until it is used.
-#[derive(Default)]
-pub(crate) struct Blocks {
-    exponents: exponents::Coder,
-    plain: Vec<u8>,
-    coded: Vec<u8>,
+/// A frame's kind is one more than its codec's place in [`Codec::ALL`], or 0.
+pub(crate) fn coded_header(slice: Slice, codec: Option<Codec>) -> frame::Header {
+    let place = Codec::ALL.iter().position(|known| Some(*known) == codec);
+    frame::header_of_kind(slice, place.map_or(0, |place| place as u8 + 1))
 }
 
-impl Blocks {
-    /// Appends the source's next block to `out`.
-    pub(crate) fn pack(&mut self, codec: Codec, source: &mut Source, out: &mut Vec<u8>) {
-        self.plain.clear();
-        source.read(&mut self.plain, BLOCK_BYTES);
-        out.extend([0; 4]);
-        let start = out.len();
-        match codec {
-            Codec::Lossless(float) => self.exponents.pack(float, &self.plain, out),
-            Codec::Fp8(float) => fp8::pack(float, &self.plain, out),
-        }
-        let size = (out.len() - start) as u32;
-        out[start - 4..start].copy_from_slice(&size.to_le_bytes());
-    }
+pub(crate) fn of_kind(kind: u8, slice: Slice) -> Result<Option<Codec>, Error> {
+    let Some(place) = usize::from(kind).checked_sub(1) else { return Ok(None) };
+    let unknown = || Error::Protocol(format!("a slice of {} bytes cannot have codec {kind}", slice.len));
+    Codec::ALL.get(place).filter(|codec| codec.fits(slice.len)).map(|&codec| Some(codec)).ok_or_else(unknown)
+}
 
-    /// Where to read a block of this size to, before [`unpack`](Self::unpack).
-    pub(crate) fn room(&mut self, size: [u8; 4]) -> Result<&mut [u8], Error> {
-        let size = u32::from_le_bytes(size) as usize;
-        if size > BLOCK_BYTES {
-            return Err(Error::Protocol(format!("a coded block has {size} bytes, but the limit is {BLOCK_BYTES}")));
-        }
-        self.coded.resize(size, 0);
-        Ok(&mut self.coded)
+/// Like [`frame::poll_place`], for a frame that may be coded.
+pub(crate) fn poll_place(
+    slice: Slice,
+    codec: Option<Codec>,
+    port: &dyn Port,
+    waker: &Waker,
+) -> Poll<Result<Sink, Error>> {
+    let sink = ready!(frame::poll_place(slice, port, waker))?;
+    if matches!(codec, Some(Codec::Fp8(_))) && !sink.may_be_rounded() {
+        return Poll::Ready(Err(Error::Protocol("it rounded a slice to fp8, which this side did not choose".into())));
     }
+    Poll::Ready(Ok(sink))
+}
 
-    /// Stores the block that was read as the sink's next bytes.
-    pub(crate) fn unpack(&mut self, codec: Codec, sink: &mut Sink) -> Result<(), Error> {
-        self.plain.resize(sink.remaining().min(BLOCK_BYTES), 0);
-        let unpacked = match codec {
-            Codec::Lossless(float) => self.exponents.unpack(float, &self.coded, &mut self.plain),
-            Codec::Fp8(float) => fp8::unpack(float, &self.coded, &mut self.plain),
-        };
-        unpacked.ok_or_else(|| Error::Protocol("a coded block is malformed".into()))?;
-        copy::store(sink, &self.plain);
-        Ok(())
+/// What a thread codes with. Nothing in it outlasts a block, so it serves every peer.
+#[derive(Default)]
+struct Scratch {
+    exponents: exponents::Coder,
+    plain: Vec<u8>,
+}
+
+thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+
+/// Appends the source's next block to `out`.
+pub(crate) fn pack(codec: Codec, source: &mut Source, out: &mut Vec<u8>) {
+    // Leaving a gate may run its owner's code, so the scratch is taken and not borrowed.
+    let mut scratch = SCRATCH.take();
+    scratch.plain.clear();
+    source.read(&mut scratch.plain, BLOCK_BYTES);
+    out.extend([0; 4]);
+    let start = out.len();
+    match codec {
+        Codec::Lossless(float) => scratch.exponents.pack(float, &scratch.plain, out),
+        Codec::Fp8(float) => fp8::pack(float, &scratch.plain, out),
     }
+    let size = (out.len() - start) as u32;
+    out[start - 4..start].copy_from_slice(&size.to_le_bytes());
+    SCRATCH.set(scratch);
+}
+
+/// The bytes that follow a block's size.
+pub(crate) fn block_len(size: [u8; 4]) -> Result<usize, Error> {
+    let size = u32::from_le_bytes(size) as usize;
+    if size > BLOCK_BYTES {
+        return Err(Error::Protocol(format!("a coded block has {size} bytes, but the limit is {BLOCK_BYTES}")));
+    }
+    Ok(size)
+}
+
+/// Stores a block as the sink's next bytes.
+pub(crate) fn unpack(codec: Codec, block: &[u8], sink: &mut Sink) -> Result<(), Error> {
+    let mut scratch = SCRATCH.take();
+    scratch.plain.resize(sink.remaining().min(BLOCK_BYTES), 0);
+    let unpacked = match codec {
+        Codec::Lossless(float) => scratch.exponents.unpack(float, block, &mut scratch.plain),
+        Codec::Fp8(float) => fp8::unpack(float, block, &mut scratch.plain),
+    };
+    unpacked.ok_or_else(|| Error::Protocol("a coded block is malformed".into()))?;
+    copy::store(sink, &scratch.plain);
+    SCRATCH.set(scratch);
+    Ok(())
 }

@@ -13,14 +13,14 @@ use super::{
     chain::Chain,
     ffi::*,
     keys::{Keyed, Keys},
-    lane::RdmaLane,
+    lane::{RdmaLane, Served},
     link::Link,
     locality::Place,
     memory::{Registered, Registration},
     puller::Puller,
     queues::{Pair, PairAddress, Path},
     rail::{Family, Gid, Rail},
-    worker::{Inbox, Worker},
+    worker::{Activity, Worker},
 };
 use crate::{Capacity, Channel, Error, Setup, region::gpu_of, session::paired_stream, setup::off_the_runtime};
 
@@ -92,15 +92,24 @@ pub(super) async fn open(options: &Rdma, setup: &mut Setup) -> Result<RdmaLane, 
     let largest = ours.largest_message.min(theirs.largest_message).max(mtu) as usize;
     let (their_keys, our_keys) = (Keys::new(theirs.pool), Keys::new(keys(Registration::local)));
     let chain = Chain::new(their_keys, our_keys, link.queues.most_entries, largest);
-    let puller = Puller::new(chain, flush, gpu.is_none() && setup.near_cuda_device.is_some());
+    let lane = Served::new(&rail.device.name)?;
+    let puller = Puller::new(chain, flush, lane.waker());
     let way = pool.first().map_or("host memory", |region| region.way);
     let description = format!("one-sided reads of {way} on {rail}, {our_gid}, MTU {mtu}");
     let mut capacity = Capacity::new(1, SLICE_BYTES, rail.bytes_per_second());
     (capacity.min_window, capacity.distance) = (4 * SLICE_BYTES, distance);
-    let (peer_target, stall_timeout) = (theirs.probe_target, options.stall_timeout);
-    let worker = Worker { link, puller, _pool: pool, peer_target, stall_timeout, name: rail.to_string() };
+    let worker = Worker {
+        link,
+        puller,
+        _pool: pool,
+        peer_target: theirs.probe_target,
+        stall_timeout: options.stall_timeout,
+        name: rail.to_string(),
+        streams: Default::default(),
+        activity: Activity::new(Instant::now()),
+    };
     let idle = Some((worker, Channel::new(send, receive)));
-    Ok(RdmaLane { idle, inbox: Arc::new(Inbox::new()?), capacity, description })
+    Ok(RdmaLane { idle, served: lane, capacity, description })
 }
 
 /// The way to the peer, and the GID at each end of it.

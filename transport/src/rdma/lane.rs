@@ -1,37 +1,73 @@
-//! The handle of an open lane.
+//! An open lane, which takes turns with the card's other lanes on that card's thread.
 
-use std::{sync::Arc, thread};
+use std::{
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    task::{Wake, Waker},
+    thread,
+    time::Instant,
+};
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::worker::{Inbox, Worker};
-use crate::{Capacity, Channel, Error, Lane, Port, Slice};
+use super::worker::{Inbox, Next, Worker};
+use crate::{
+    Capacity, Channel, Error, Lane, Port, Slice,
+    per_process::PerProcess,
+    workers::{Job, Turn, Watcher, Workers},
+};
+
+static THREADS: PerProcess<String, Workers> = PerProcess::new();
 
 pub(super) struct RdmaLane {
     /// What the thread and the task take over when it starts.
     pub(super) idle: Option<(Worker, Channel)>,
-    pub(super) inbox: Arc<Inbox>,
+    pub(super) served: Arc<Served>,
     pub(super) capacity: Capacity,
     pub(super) description: String,
 }
 
+/// A lane, as the card's thread knows it.
+pub(super) struct Served {
+    thread: Arc<Workers>,
+    inbox: Inbox,
+    turn: Turn,
+    running: Mutex<Option<Running>>,
+    was_woken: AtomicBool,
+    /// With a fault to report, unless the owner itself ended the lane.
+    end: OnceLock<Option<Error>>,
+}
+
+struct Running {
+    worker: Worker,
+    port: Arc<dyn Port>,
+    farewell: oneshot::Sender<String>,
+    /// The earliest timer that is set.
+    alarm: Option<Instant>,
+}
+
+/// Asks for a turn, if the lane is still there.
+struct Nudge(Weak<Served>);
+
 impl Lane for RdmaLane {
     fn start(&mut self, port: Arc<dyn Port>) -> Result<(), Error> {
         let Some((worker, channel)) = self.idle.take() else { return Ok(()) };
-        let (inbox, (farewell, ended)) = (self.inbox.clone(), oneshot::channel());
-        thread::Builder::new().name("kvfabric-rdma".into()).spawn(move || {
-            // The port keeps the memory alive, so it goes last.
-            if let Some(fault) = worker.run(&inbox, &*port) {
-                port.failed(fault.clone());
-                let _ = farewell.send(fault.to_string());
-            }
-        })?;
-        tokio::spawn(watch(channel, ended, self.inbox.clone()));
+        let (farewell, ended) = oneshot::channel();
+        let mut running = self.served.running.lock();
+        let started = running.insert(Running { worker, port, farewell, alarm: None });
+        self.served.thread.watch(started.worker.link.queues.events(), self.served.clone())?;
+        drop(running);
+        self.served.ask();
+        tokio::spawn(watch(channel, ended, self.served.clone()));
         Ok(())
     }
 
     fn send(&self, slice: Slice) {
-        self.inbox.push(slice);
+        self.served.inbox.lock().push_back(slice);
+        self.served.ask();
     }
 
     fn capacity(&self) -> Capacity {
@@ -45,15 +81,112 @@ impl Lane for RdmaLane {
 
 impl Drop for RdmaLane {
     fn drop(&mut self) {
-        self.inbox.end(None);
+        self.served.end(None);
+    }
+}
+
+impl Served {
+    pub(super) fn new(card: &str) -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self {
+            thread: THREADS.get_or_make(card.into(), || Workers::new("kvfabric-rdma", 1))?,
+            inbox: Inbox::default(),
+            turn: Turn::default(),
+            running: Mutex::default(),
+            was_woken: AtomicBool::new(false),
+            end: OnceLock::new(),
+        }))
+    }
+
+    pub(super) fn waker(self: &Arc<Self>) -> Waker {
+        Arc::new(Nudge(Arc::downgrade(self))).into()
+    }
+
+    /// A step only polls and posts, so lanes go in turn, and the card shares its link among their queue pairs.
+    fn ask(self: &Arc<Self>) {
+        if self.turn.request(None) {
+            self.thread.queue(None, self.clone());
+        }
+    }
+
+    fn end(self: &Arc<Self>, fault: Option<Error>) {
+        let _ = self.end.set(fault);
+        self.ask();
+    }
+
+    /// Returns whether it wants another turn at once.
+    fn step(self: &Arc<Self>, running: &mut Running) -> Result<bool, Option<Error>> {
+        if let Some(end) = self.end.get() {
+            return Err(end.clone());
+        }
+        match running.worker.step(&self.inbox, &*running.port, self.was_woken.swap(false, SeqCst))? {
+            Next::Soon if self.thread.is_idle() => thread::yield_now(),
+            Next::Now | Next::Soon => {}
+            Next::At(time) => {
+                if running.alarm.is_none_or(|alarm| time < alarm || alarm <= Instant::now()) {
+                    running.alarm = Some(time);
+                    self.thread.queue_at(time, Arc::new(Nudge(Arc::downgrade(self))));
+                }
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn stop(&self, Running { worker, port, farewell, .. }: Running, fault: Option<Error>) {
+        self.thread.forget(worker.link.queues.events());
+        // The card stops first, since the port keeps the memory alive.
+        drop(worker);
+        if let Some(fault) = fault {
+            port.failed(fault.clone());
+            let _ = farewell.send(fault.to_string());
+        }
+    }
+}
+
+impl Job for Served {
+    fn run(self: Arc<Self>) {
+        if !self.turn.begin() {
+            return;
+        }
+        let mut running = self.running.lock();
+        let stepped = running.as_mut().map_or(Ok(false), |running| self.step(running));
+        let wants_more = stepped.unwrap_or_else(|fault| {
+            running.take().into_iter().for_each(|running| self.stop(running, fault.clone()));
+            false
+        });
+        drop(running);
+        if let Some(due) = self.turn.end(wants_more.then_some(None)) {
+            self.thread.queue(due, self.clone());
+        }
+    }
+}
+
+impl Watcher for Served {
+    fn readable(self: Arc<Self>) {
+        self.was_woken.store(true, SeqCst);
+        self.ask();
+    }
+
+    fn writable(self: Arc<Self>) {}
+}
+
+impl Job for Nudge {
+    fn run(self: Arc<Self>) {
+        self.0.upgrade().inspect(Served::ask);
+    }
+}
+
+impl Wake for Nudge {
+    fn wake(self: Arc<Self>) {
+        self.run();
     }
 }
 
 /// A queue pair says nothing when its peer goes, so each end learns of the other's end over a stream of the session.
-async fn watch(mut channel: Channel, ended: oneshot::Receiver<String>, inbox: Arc<Inbox>) {
+async fn watch(mut channel: Channel, ended: oneshot::Receiver<String>, lane: Arc<Served>) {
     tokio::select! {
         theirs = channel.inbox.receive::<String>() => {
-            inbox.end(Some(theirs.map_or_else(|lost| lost, |why| Error::Closed(format!("on the peer, {why}")))));
+            lane.end(Some(theirs.map_or_else(|lost| lost, |why| Error::Closed(format!("on the peer, {why}")))));
         }
         ours = ended => if let Ok(why) = ours {
             let _ = channel.outbox.send(&why).await;

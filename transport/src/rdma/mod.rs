@@ -197,6 +197,10 @@ impl Transport for Rdma {
         crate::setup::SLOW_OPEN
     }
 
+    fn shares_staging(&self) -> bool {
+        true
+    }
+
     fn probe(&self) -> Result<String, Error> {
         self.check()?;
         let ports = self.survey()?;

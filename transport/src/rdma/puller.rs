@@ -1,6 +1,9 @@
 //! The receiving side of a lane: it reads the slices that the peer offers into their sinks, in order.
 
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    task::{Poll, Waker},
+};
 
 use kvfabric_cuda::Gpu;
 
@@ -31,7 +34,8 @@ pub(super) struct Puller {
     chain: Chain,
     /// The GPU that holds the sinks, if it sees the card's writes only after a flush.
     flush: Option<Gpu>,
-    staged: bool,
+    /// Called when the owner has room again.
+    waker: Waker,
     offered: VecDeque<(frame::Header, Vec<Span>)>,
     admitted: VecDeque<Admitted>,
     /// The requests and the bytes of each chain under way, and their sums.
@@ -41,9 +45,9 @@ pub(super) struct Puller {
 }
 
 impl Puller {
-    pub(super) fn new(chain: Chain, flush: Option<Gpu>, staged: bool) -> Self {
+    pub(super) fn new(chain: Chain, flush: Option<Gpu>, waker: Waker) -> Self {
         let (offered, admitted, chains) = Default::default();
-        Self { chain, flush, staged, offered, admitted, chains, requests: 0, bytes: 0 }
+        Self { chain, flush, waker, offered, admitted, chains, requests: 0, bytes: 0 }
     }
 
     pub(super) fn is_reading(&self) -> bool {
@@ -91,13 +95,11 @@ impl Puller {
     }
 
     fn admit(&mut self, port: &dyn Port) -> Result<bool, Error> {
-        let Some((_, from)) = self.offered.front() else { return Ok(false) };
+        let Some((header, _)) = self.offered.front() else { return Ok(false) };
+        let slice = frame::slice_of(header);
+        let Poll::Ready(sink) = frame::poll_place(slice, port, &self.waker)? else { return Ok(false) };
+        let (_, from) = self.offered.pop_front().expect("it was there");
         let len = from.iter().map(|span| span.len).sum();
-        if self.staged && !self.ring_has_room(len) {
-            return Ok(false);
-        }
-        let (header, from) = self.offered.pop_front().expect("it was there");
-        let (slice, sink) = frame::admit(&header, port)?;
         if len != slice.len {
             return Err(Error::Protocol(format!("a slice has {} bytes, but its spans have {len}", slice.len)));
         }
@@ -112,14 +114,6 @@ impl Puller {
             unread,
         });
         Ok(true)
-    }
-
-    /// A staged port waits for a gap in its ring, which holds the largest slice. This thread must not wait for room
-    /// that only it can free, so it asks only if some gap is wide enough wherever the slices that it holds may lie.
-    fn ring_has_room(&self, len: usize) -> bool {
-        const PADDING: usize = 4096;
-        let held: usize = self.admitted.iter().map(|admitted| admitted.slice.len + PADDING).sum();
-        held == 0 || held + len * (self.admitted.len() + 1) <= Slice::MAX_BYTES
     }
 
     fn land(&mut self, port: &dyn Port, answers: &mut Vec<u8>) -> Result<(), Error> {

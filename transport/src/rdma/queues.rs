@@ -5,6 +5,10 @@
 
 use std::{ffi::CStr, io, os::fd::BorrowedFd, ptr, sync::Arc, time::Duration};
 
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::retry_on_intr,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -14,8 +18,8 @@ use super::{
 };
 use crate::Error;
 
-/// The messages that may be under way in each direction.
-pub(super) const MESSAGE_SLOTS: usize = 32;
+/// The messages that may be under way in each direction. They hold the offers for 16 MiB of 4 KiB pages.
+pub(super) const MESSAGE_SLOTS: usize = 8;
 /// With 8 KiB pages this is 4 MiB, which lasts a 400 Gb/s card 80 µs.
 const MOST_READS: usize = 512;
 /// Every slot of the queue grows with this, used or not.
@@ -198,8 +202,13 @@ impl Queues {
         unsafe { BorrowedFd::borrow_raw(self.channel.fields().fd) }
     }
 
-    /// It blocks unless [`events`](Self::events) is readable.
-    pub(super) fn take_event(&self) -> Result<(), Error> {
+    /// Returns whether there was one.
+    pub(super) fn take_event(&self) -> Result<bool, Error> {
+        let events = self.events();
+        let look = || poll(&mut [PollFd::new(&events, PollFlags::IN)], Some(&Timespec::default()));
+        if retry_on_intr(look).map_err(Error::os)? == 0 {
+            return Ok(false);
+        }
         let (verbs, mut queue) = (self.device.verbs, ptr::null_mut());
         // SAFETY: the first call stores two pointers. An event left unacknowledged would hang the queue's drop.
         unsafe {
@@ -207,7 +216,7 @@ impl Queues {
                 .map_err(|error| self.device.refused("report a completion", error))?;
             (verbs.ibv_ack_cq_events)(queue, 1);
         }
-        Ok(())
+        Ok(true)
     }
 }
 

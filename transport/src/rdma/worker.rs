@@ -1,18 +1,12 @@
-//! The thread that drives a lane.
+//! What one lane has its card do, a step at a time.
 
 use std::{
     collections::VecDeque,
-    os::fd::OwnedFd,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
-    thread,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::{
     ffi::{Zeroed, ibv_wc},
@@ -32,38 +26,17 @@ const BUSY_SPIN: Duration = Duration::from_micros(500);
 const IDLE_SPIN: Duration = Duration::from_micros(50);
 /// No more offers are written while this much waits to be sent, so that answers do not queue behind them.
 const MOST_UNSENT: usize = 64 << 10;
+const POLLED_AT_ONCE: usize = 32;
 
-/// What other threads have for the worker.
-pub(super) struct Inbox {
-    queue: Mutex<VecDeque<Slice>>,
-    end: OnceLock<Option<Error>>,
-    asleep: AtomicBool,
-    bell: OwnedFd,
-}
+/// The slices that the owner has queued.
+pub(super) type Inbox = Mutex<VecDeque<Slice>>;
 
-impl Inbox {
-    pub(super) fn new() -> Result<Self, Error> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(Error::os)?;
-        Ok(Self { queue: Mutex::default(), end: OnceLock::new(), asleep: AtomicBool::new(false), bell })
-    }
-
-    pub(super) fn push(&self, slice: Slice) {
-        self.queue.lock().push_back(slice);
-        if self.asleep.swap(false, SeqCst) {
-            self.ring();
-        }
-    }
-
-    /// Stops the worker, with a fault for it to report unless the owner itself ended the lane.
-    pub(super) fn end(&self, fault: Option<Error>) {
-        let _ = self.end.set(fault);
-        self.ring();
-    }
-
-    fn ring(&self) {
-        // It fails only if the bell has been rung too often to count.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
-    }
+/// When a worker wants its next step, unless a completion or a slice comes first.
+pub(super) enum Next {
+    Now,
+    /// It polls, but has found nothing.
+    Soon,
+    At(Instant),
 }
 
 /// The order of the first three fields keeps the promise of no late write: the card stops, and only then do the leases
@@ -76,89 +49,128 @@ pub(super) struct Worker {
     pub(super) stall_timeout: Duration,
     /// The local port, for messages.
     pub(super) name: String,
+    pub(super) streams: Streams,
+    pub(super) activity: Activity,
+}
+
+pub(super) struct Activity {
+    /// When each pair last made progress or had nothing to do. One's progress must not excuse the other.
+    reads_moved: Instant,
+    messages_moved: Instant,
+    last_event: Instant,
+    probing: bool,
+    /// The next completion raises an event.
+    armed: bool,
+}
+
+impl Activity {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { reads_moved: now, messages_moved: now, last_event: now, probing: false, armed: false }
+    }
 }
 
 /// The state of the two streams of records.
 #[derive(Default)]
-struct Streams {
+pub(super) struct Streams {
     unsent: Vec<u8>,
     unparsed: Vec<u8>,
     unanswered: VecDeque<Slice>,
 }
 
+/// What one poll has brought.
+struct Polled {
+    events: usize,
+    read: bool,
+    sent: bool,
+}
+
 impl Worker {
-    /// Returns when the lane is over and the card has stopped, with the fault to report.
-    pub(super) fn run(mut self, inbox: &Inbox, port: &dyn Port) -> Option<Error> {
-        self.serve(inbox, port).err()
+    /// `was_woken` says that the completion channel has had an event.
+    pub(super) fn step(&mut self, inbox: &Inbox, port: &dyn Port, was_woken: bool) -> Result<Next, Error> {
+        if was_woken && self.link.queues.take_event()? {
+            self.activity.armed = false;
+        }
+        // The clock is read before the poll, so that a pause of this thread is never taken for one of the link.
+        let now = Instant::now();
+        let was_reading = self.puller.is_reading();
+        let was_sending = self.is_sending();
+        let Polled { events, read, sent } = self.poll()?;
+        let reads_wait = was_reading && !read;
+        let messages_wait = was_sending && !sent;
+        let stalled = |waits: bool, since: Instant| waits && now.duration_since(since) >= self.stall_timeout;
+        let Activity { reads_moved, messages_moved, last_event, probing, .. } = self.activity;
+        if events < POLLED_AT_ONCE && (stalled(reads_wait, reads_moved) || stalled(messages_wait, messages_moved)) {
+            return Err(self.broken(&format!("no progress for {:?}", self.stall_timeout)));
+        }
+
+        let offered = self.exchange(inbox, port)?;
+        // Without this, a link that died while idle would be found only by the next hand-off.
+        if events == 0 && now >= last_event + self.stall_timeout / 2 && !probing {
+            self.link.probe(Pair::Messages, self.peer_target)?;
+            self.activity.probing = true;
+        }
+
+        let now = Instant::now();
+        if !reads_wait {
+            self.activity.reads_moved = now;
+        }
+        if !messages_wait {
+            self.activity.messages_moved = now;
+        }
+        if events > 0 || offered {
+            self.activity.last_event = now;
+            return Ok(Next::Now);
+        }
+        self.rest(now)
     }
 
-    fn serve(&mut self, inbox: &Inbox, port: &dyn Port) -> Result<(), Error> {
-        let (mut streams, mut room) = (Streams::default(), [ibv_wc::zeroed(); 32]);
-        // When each pair last made progress or had nothing to do. One's progress must not excuse the other.
-        let [mut reads_moved, mut messages_moved, mut last_event] = [Instant::now(); 3];
-        let (mut probing, mut armed) = (false, false);
-        loop {
-            if let Some(end) = inbox.end.get() {
-                return end.clone().map_or(Ok(()), Err);
-            }
-            // The clock is read before the poll, so that a pause of this thread is never taken for one of the link.
-            let now = Instant::now();
-            let (was_reading, was_sending) = (self.puller.is_reading(), self.link.is_sending() || probing);
-            let done = self.link.queues.poll(&mut room).map_err(|why| self.broken(&why))?;
-            let (events, mut read, mut sent) = (done.len(), false, false);
-            for (work, len) in done {
-                match work {
-                    Work::Receive => self.link.receive(len, &mut streams.unparsed)?,
-                    Work::Send => self.link.note_sent(),
-                    Work::Read => self.puller.note_read(),
-                    Work::Probe => probing = false,
-                }
-                read |= work == Work::Read;
-                sent |= matches!(work, Work::Send | Work::Probe);
-            }
-            let stalled = |waited: bool, since: Instant| waited && now.duration_since(since) >= self.stall_timeout;
-            if events < room.len()
-                && (stalled(was_reading && !read, reads_moved) || stalled(was_sending && !sent, messages_moved))
-            {
-                return Err(self.broken(&format!("no progress for {:?}", self.stall_timeout)));
-            }
+    fn is_sending(&self) -> bool {
+        self.link.is_sending() || self.activity.probing
+    }
 
-            let offered = self.exchange(&mut streams, inbox, port)?;
-            // Without this, a link that died while idle would be found only by the next hand-off.
-            let heartbeat = last_event + self.stall_timeout / 2;
-            if events == 0 && now >= heartbeat && !probing {
-                self.link.probe(Pair::Messages, self.peer_target)?;
-                probing = true;
+    fn poll(&mut self) -> Result<Polled, Error> {
+        let mut room = [ibv_wc::zeroed(); POLLED_AT_ONCE];
+        let done = self.link.queues.poll(&mut room).map_err(|why| self.broken(&why))?;
+        let mut polled = Polled { events: done.len(), read: false, sent: false };
+        for (work, len) in done {
+            match work {
+                Work::Receive => self.link.receive(len, &mut self.streams.unparsed)?,
+                Work::Send => self.link.note_sent(),
+                Work::Read => self.puller.note_read(),
+                Work::Probe => self.activity.probing = false,
             }
-
-            let now = Instant::now();
-            if read || !was_reading {
-                reads_moved = now;
-            }
-            if sent || !was_sending {
-                messages_moved = now;
-            }
-            let (reading, sending) = (self.puller.is_reading(), self.link.is_sending() || probing);
-            let spin = if reading || !streams.unanswered.is_empty() { BUSY_SPIN } else { IDLE_SPIN };
-            if events > 0 || offered {
-                last_event = now;
-            } else if now - last_event < spin {
-                thread::yield_now();
-            } else if !armed {
-                // A completion that came before this raises no event, so there is one more poll before the sleep.
-                self.link.queues.arm()?;
-                armed = true;
-            } else {
-                let stalls = [(reading, reads_moved), (sending, messages_moved)].into_iter().filter(|(busy, _)| *busy);
-                let times = stalls.map(|(_, since)| since + self.stall_timeout).chain((!probing).then_some(heartbeat));
-                let until = times.min().unwrap_or(heartbeat);
-                armed = !self.sleep(inbox, streams.has_room(), until.saturating_duration_since(now))?;
-            }
+            polled.read |= work == Work::Read;
+            polled.sent |= matches!(work, Work::Send | Work::Probe);
         }
+        Ok(polled)
+    }
+
+    /// With nothing to do, it polls for a while, and then sleeps until a stall or a heartbeat is due.
+    fn rest(&mut self, now: Instant) -> Result<Next, Error> {
+        let Activity { reads_moved, messages_moved, last_event, probing, armed } = self.activity;
+        let reading = self.puller.is_reading();
+        let spin = if reading || !self.streams.unanswered.is_empty() { BUSY_SPIN } else { IDLE_SPIN };
+        if now - last_event < spin {
+            return Ok(Next::Soon);
+        }
+        if !armed {
+            // A completion that came before this raises no event, so there is one more poll before the sleep.
+            self.link.queues.arm()?;
+            self.activity.armed = true;
+            return Ok(Next::Now);
+        }
+        let heartbeat = last_event + self.stall_timeout / 2;
+        let times = [
+            reading.then_some(reads_moved + self.stall_timeout),
+            self.is_sending().then_some(messages_moved + self.stall_timeout),
+            (!probing).then_some(heartbeat),
+        ];
+        Ok(Next::At(times.into_iter().flatten().min().unwrap_or(heartbeat)))
     }
 
     /// Acts on the records that have come, and sends those that are due. Says whether it took a slice from the owner.
-    fn exchange(&mut self, streams: &mut Streams, inbox: &Inbox, port: &dyn Port) -> Result<bool, Error> {
+    fn exchange(&mut self, inbox: &Inbox, port: &dyn Port) -> Result<bool, Error> {
+        let streams = &mut self.streams;
         let mut rest = &streams.unparsed[..];
         while let Some(record) = wire::take(&mut rest)? {
             match record {
@@ -175,7 +187,7 @@ impl Worker {
         let mut offered = false;
         // Withdrawn slices take no room, so the count is what keeps a flood of them from holding up the leases.
         for _ in 0..MOST_UNANSWERED {
-            let Some(slice) = streams.has_room().then(|| inbox.queue.lock().pop_front()).flatten() else { break };
+            let Some(slice) = streams.has_room().then(|| inbox.lock().pop_front()).flatten() else { break };
             // The peer reads the spans after we have left the gate, and they may have a new owner by then. That is why
             // the lane's owner commits only if its gate is still open when the answer comes.
             let put = |spans: &_| wire::put_offer(&mut streams.unsent, &frame::header(slice), spans);
@@ -188,28 +200,6 @@ impl Worker {
         let sent = self.link.send(&streams.unsent)?;
         streams.unsent.drain(..sent);
         Ok(offered || sent > 0)
-    }
-
-    /// Says whether a completion ended the sleep, which disarms the queue.
-    fn sleep(&self, inbox: &Inbox, wants_slices: bool, limit: Duration) -> Result<bool, Error> {
-        inbox.asleep.store(wants_slices, SeqCst);
-        let events = self.link.queues.events();
-        let mut files = [PollFd::new(&events, PollFlags::IN), PollFd::new(&inbox.bell, PollFlags::IN)];
-        if !wants_slices || inbox.queue.lock().is_empty() {
-            match poll(&mut files, Timespec::try_from(limit).ok().as_ref()) {
-                Ok(_) | Err(rustix::io::Errno::INTR) => {}
-                Err(errno) => return Err(Error::os(errno)),
-            }
-        }
-        inbox.asleep.store(false, SeqCst);
-        let [completed, rung] = files.map(|file| !file.revents().is_empty());
-        if rung {
-            let _ = rustix::io::read(&inbox.bell, &mut [0; 8]);
-        }
-        if completed {
-            self.link.queues.take_event()?;
-        }
-        Ok(completed)
     }
 
     fn broken(&self, why: &str) -> Error {

@@ -34,13 +34,19 @@ pub struct Outbox(quinn::SendStream);
 impl Outbox {
     /// Queues a message. If the future is dropped, part of it may have gone, and the channel is of no further use.
     pub async fn send<T: Serialize + Sync>(&mut self, message: &T) -> Result<(), Error> {
+        self.send_counted(message).await.map(drop)
+    }
+
+    /// Gives the message's size.
+    pub(super) async fn send_counted<T: Serialize + Sync>(&mut self, message: &T) -> Result<usize, Error> {
         let mut bytes = postcard::to_extend(message, vec![0; 4]).map_err(|error| Error::Invalid(error.to_string()))?;
         let len = bytes.len() - 4;
         if len > MAX_MESSAGE_BYTES {
             return Err(Error::Invalid(format!("a message has {len} bytes, but the limit is {MAX_MESSAGE_BYTES}")));
         }
         bytes[..4].copy_from_slice(&(len as u32).to_le_bytes());
-        self.0.write_chunk(bytes.into()).await.map_err(unwritable)
+        self.0.write_chunk(bytes.into()).await.map_err(unwritable)?;
+        Ok(len)
     }
 
     /// Ends the direction, and waits until the peer's host has every message or is gone.

@@ -58,7 +58,7 @@ impl Door {
         server.transport_config(tuning::transport(from, timeout));
         let handshake = async move {
             let connection = incoming.accept_with(Arc::new(server)).map_err(lost)?.await.map_err(lost)?;
-            Session { connection, role: Role::Listener, local_ip: local_ip.to_canonical() }.admit(&key).await
+            Session::new(connection, Role::Listener, local_ip.to_canonical()).admit(&key).await
         };
         let in_time =
             async move { tokio::time::timeout(timeout, handshake).await.map_err(|_| Error::NoAnswer(from, timeout))? };

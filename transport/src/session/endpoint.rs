@@ -9,8 +9,9 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use quinn::{EndpointConfig, TokioRuntime};
-use quinn_proto::HashedConnectionIdGenerator;
+use quinn_proto::RandomConnectionIdGenerator;
 use ring::hmac;
+use rustix::net::sockopt;
 use tokio::sync::Mutex;
 
 use super::{Key, Role, Session, canonical, door::Door, tls, tuning};
@@ -22,6 +23,9 @@ pub struct Endpoint {
     key: Option<Key>,
     peer_timeout: Duration,
     listener: Option<(SocketAddr, Mutex<Door>)>,
+    /// The listener's socket, and one for each other address of this host that a session was dialled from. Each has a
+    /// receive buffer of 13 MB, so sessions share them.
+    sockets: parking_lot::Mutex<Vec<(IpAddr, quinn::Endpoint)>>,
 }
 
 impl Endpoint {
@@ -32,7 +36,7 @@ impl Endpoint {
         if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&peer_timeout) {
             return Err(Error::Invalid(format!("the peer time-out is {peer_timeout:?}, but must be 100 ms to 1 hour")));
         }
-        let mut endpoint = Self { key, peer_timeout, listener: None };
+        let mut endpoint = Self { key, peer_timeout, listener: None, sockets: Default::default() };
         if let Some(address) = listen {
             let key = endpoint.key_for(address)?;
             let socket = tuning::socket(address).map_err(|error| match error.kind() {
@@ -42,6 +46,7 @@ impl Endpoint {
             let (config, mut server) = (restart_aware(&key, socket.local_addr()?), tls::server()?);
             server.migration(false).max_incoming(1024).incoming_buffer_size_total(8 << 20);
             let listener = quinn::Endpoint::new(config, Some(server.clone()), socket, Arc::new(TokioRuntime))?;
+            endpoint.sockets.get_mut().push((address.ip(), listener.clone()));
             endpoint.listener =
                 Some((listener.local_addr()?, Mutex::new(Door::new(listener, server, key, peer_timeout))));
         }
@@ -58,11 +63,13 @@ impl Endpoint {
         let address = canonical(address);
         let key = self.key_for(address)?;
         let unreachable = |why: String| Error::Invalid(format!("cannot reach {address} ({why}); check the address"));
-        // A socket of its own gives each session its own kernel buffer and driver task.
-        let local_ip = source_ip(address).map_err(|error| unreachable(error.to_string()))?;
-        let socket = tuning::socket((local_ip, 0).into())?;
-        let config = tuning::endpoint(EndpointConfig::default());
-        let dialer = quinn::Endpoint::new(config, None, socket, Arc::new(TokioRuntime))?;
+        let Route { local_ip, mtu } = Route::to(address).map_err(|error| unreachable(error.to_string()))?;
+        let least_mtu = if address.is_ipv4() { 1228 } else { 1248 };
+        if mtu < least_mtu {
+            let fault = format!("the path to {address} has an MTU of {mtu}, but QUIC needs {least_mtu}");
+            return Err(Error::Invalid(format!("{fault}; raise the MTU, or use another network")));
+        }
+        let dialer = self.socket_at(local_ip)?;
         let mut client = tls::client()?;
         client.transport_config(tuning::transport(address, self.peer_timeout));
         let connecting = dialer.connect_with(client, address, tls::SERVER_NAME);
@@ -73,7 +80,7 @@ impl Endpoint {
                 quinn::ConnectionError::TimedOut => no_answer(),
                 other => Error::Closed(format!("{address} did not accept a kvfabric session: {other}")),
             })?;
-            Session { connection, role: Role::Dialer, local_ip }.admit(&key).await
+            Session::new(connection, Role::Dialer, local_ip).admit(&key).await
         };
         tokio::time::timeout(self.peer_timeout, handshake).await.map_err(|_| no_answer())?
     }
@@ -101,6 +108,19 @@ impl Endpoint {
         self.listener.as_ref()?.1.lock().await.next().await
     }
 
+    /// A socket that sends from this address.
+    fn socket_at(&self, ip: IpAddr) -> Result<quinn::Endpoint, Error> {
+        let mut sockets = self.sockets.lock();
+        let serves = |bound: IpAddr| bound == ip || bound.is_unspecified() && bound.is_ipv4() == ip.is_ipv4();
+        if let Some((_, socket)) = sockets.iter().find(|(bound, _)| serves(*bound)) {
+            return Ok(socket.clone());
+        }
+        let config = tuning::endpoint(EndpointConfig::default());
+        let socket = quinn::Endpoint::new(config, None, tuning::socket((ip, 0).into())?, Arc::new(TokioRuntime))?;
+        sockets.push((ip, socket.clone()));
+        Ok(socket)
+    }
+
     fn key_for(&self, address: SocketAddr) -> Result<Key, Error> {
         let keyless = || address.ip().to_canonical().is_loopback().then(Key::none);
         self.key.clone().or_else(keyless).ok_or(Error::KeyNeeded(address))
@@ -111,16 +131,26 @@ impl Endpoint {
 /// dialers hear of it at their next packet and need not wait for the time-out.
 fn restart_aware(key: &Key, address: SocketAddr) -> EndpointConfig {
     let reset_key = hmac::Key::new(hmac::HMAC_SHA256, key.derive(&format!("reset {address}")).as_ref());
-    let id_key = key.derive("connection ids").as_ref().first_chunk().copied().map_or(0, u64::from_le_bytes);
     let mut config = EndpointConfig::new(Arc::new(reset_key));
-    config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
+    // quinn's default ids have only 24 random bits. In a crowd, a retry's id would meet a session's, and that dial hang.
+    config.cid_generator(|| Box::new(RandomConnectionIdGenerator::new(8)));
     tuning::endpoint(config)
 }
 
-/// The address that this host's routes would send from. No packet is sent.
-fn source_ip(peer: SocketAddr) -> io::Result<IpAddr> {
-    let any: IpAddr = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let socket = UdpSocket::bind((any, 0))?;
-    socket.connect(peer)?;
-    Ok(socket.local_addr()?.ip())
+/// What this host's routes say of the way to a peer.
+struct Route {
+    local_ip: IpAddr,
+    mtu: u32,
+}
+
+impl Route {
+    /// No packet is sent.
+    fn to(peer: SocketAddr) -> io::Result<Self> {
+        let any: IpAddr = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0))?;
+        socket.connect(peer)?;
+        let mtu = if peer.is_ipv4() { sockopt::ip_mtu(&socket) } else { sockopt::ipv6_mtu(&socket) };
+        // Some sandboxes do not tell.
+        Ok(Self { local_ip: socket.local_addr()?.ip(), mtu: mtu.unwrap_or(u32::MAX) })
+    }
 }

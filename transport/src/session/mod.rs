@@ -11,6 +11,7 @@ mod version;
 
 use std::{
     net::{IpAddr, SocketAddr},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -19,6 +20,7 @@ pub use endpoint::Endpoint;
 pub use key::Key;
 pub(crate) use key::random;
 use quinn::ConnectionError;
+use serde::Serialize;
 pub(crate) use tuning::probe_udp;
 
 use crate::Error;
@@ -38,9 +40,15 @@ pub struct Session {
     connection: quinn::Connection,
     role: Role,
     local_ip: IpAddr,
+    /// The minor version that the greeting settled on.
+    minor: Arc<OnceLock<u32>>,
 }
 
 impl Session {
+    fn new(connection: quinn::Connection, role: Role, local_ip: IpAddr) -> Self {
+        Self { connection, role, local_ip, minor: Arc::default() }
+    }
+
     /// Which end this is.
     pub fn role(&self) -> Role {
         self.role
@@ -76,6 +84,37 @@ impl Session {
     /// Waits until the session ends, and says why it did.
     pub async fn closed(&self) -> Error {
         lost(self.connection.closed().await)
+    }
+
+    /// Sends messages on one of this session's channels. It then waits until they have left the process, for as long as
+    /// `is_awaited` says so.
+    pub async fn see_off<T: Serialize + Sync>(
+        &self,
+        outbox: &mut Outbox,
+        messages: &[T],
+        is_awaited: impl Fn() -> bool,
+    ) -> Result<(), Error> {
+        let before = self.connection.stats();
+        let mut bytes = 0;
+        for message in messages {
+            bytes += outbox.send_counted(message).await? as u64;
+        }
+        // quinn has no flush. But a channel's bytes go ahead of all others, so they are in the next stream frames.
+        let has_left = |now: quinn::ConnectionStats| {
+            now.frame_tx.stream > before.frame_tx.stream && now.udp_tx.bytes >= before.udp_tx.bytes + bytes
+        };
+        for look in (0..).take_while(|_| is_awaited() && !has_left(self.connection.stats())) {
+            if look < 4 {
+                tokio::task::yield_now().await;
+            } else {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn speaks_first_version(&self) -> bool {
+        self.minor.get() == Some(&0)
     }
 
     pub(crate) fn connection(&self) -> &quinn::Connection {

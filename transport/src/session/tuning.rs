@@ -11,7 +11,7 @@ use quinn::{AckFrequencyConfig, EndpointConfig, MtuDiscoveryConfig, TransportCon
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::congestion::TolerantCubic;
-use crate::Error;
+use crate::{Error, fork};
 
 /// quinn hands the kernel up to ten datagrams in one segmented send. With their headers they must stay under 64 KiB, or
 /// the kernel splits them in software.
@@ -64,6 +64,7 @@ pub(super) fn socket(address: SocketAddr) -> io::Result<UdpSocket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
     socket.set_recv_buffer_size(SOCKET_BUFFER)?;
     socket.set_send_buffer_size(SOCKET_BUFFER)?;
+    fork::keep_from_children(&socket);
     socket.bind(&address.into())?;
     Ok(socket.into())
 }

@@ -12,7 +12,7 @@ impl Session {
         let ours = format!("{stem}{minor}");
         let theirs = channel.exchange(&ours).await?;
         if let Some(their_minor) = theirs.strip_prefix(&stem).and_then(|minor| minor.parse::<u32>().ok()) {
-            return Ok((channel, minor.min(their_minor)));
+            return Ok((channel, *self.minor.get_or_init(|| minor.min(their_minor))));
         }
         let theirs = theirs.chars().take(64).collect();
         // The peer comes to the same conclusion, if it gets our greeting before the session ends.

@@ -5,12 +5,10 @@ mod sharing;
 
 use std::{os::fd::OwnedFd, sync::Arc};
 
-use peer_memory::PeerMemory;
-
 use crate::{
     BoxFuture, Capacity, Error, Lane, Setup, Transport,
     copy::Stores,
-    stream::{Decoder, Encoder, Inline, ReadsPeer, SendsSpans, StreamLane, agree_on_streams, connect_locally},
+    stream::{Bodies, StreamLane, agree_on_streams, connect_locally},
 };
 
 /// One copy between two processes on one host, in one network namespace.
@@ -24,7 +22,7 @@ pub struct Shm {
 }
 
 impl Shm {
-    /// Sets the copying threads, from 1 to 64. The default is one per core, up to 8. The lower of the two sides'
+    /// Sets how many of the process's threads may copy for one peer at a time, from 1 to 64. The default is one per core, up to 8. The lower of the two sides'
     /// numbers holds.
     #[must_use]
     pub fn with_threads(self, threads: usize) -> Self {
@@ -51,6 +49,10 @@ impl Transport for Shm {
         true
     }
 
+    fn shares_staging(&self) -> bool {
+        true
+    }
+
     fn probe(&self) -> Result<String, Error> {
         std::os::unix::net::UnixStream::pair()?;
         let mut text = format!("same host only, one copy with {} stores", Stores::best().name());
@@ -68,11 +70,8 @@ impl Transport for Shm {
             let ours = memory.as_ref().map_or_else(Clone::clone, |memory| memory.method().to_owned());
             let (peer_reads, theirs) = setup.channel.exchange(&(memory.is_ok(), ours.clone())).await?;
 
-            let outgoing: Arc<dyn Encoder> = if peer_reads { Arc::new(SendsSpans) } else { Arc::new(Inline) };
-            let incoming: Arc<dyn Decoder> = match memory {
-                Ok(memory) => Arc::new(ReadsPeer(memory)),
-                Err(_) => Arc::new(Inline),
-            };
+            let peer_memory = memory.ok().map(|memory| Arc::new(memory) as _);
+            let bodies = Bodies { peer_reads_memory: peer_reads, peer_memory };
             let description = match ours == theirs {
                 true => format!("{threads} threads, {ours}"),
                 false => format!("{threads} threads, inbound {ours}, outbound {theirs}"),
@@ -81,7 +80,7 @@ impl Transport for Shm {
             capacity.min_window = threads * (16 << 20);
             let sockets = sockets.into_iter().map(|socket| socket.into_std().map(OwnedFd::from));
             let sockets = sockets.collect::<Result<_, _>>()?;
-            let lane = StreamLane::new(setup.role, sockets, outgoing, incoming, capacity, description)?;
+            let lane = StreamLane::new(setup, sockets, bodies, capacity, description)?;
             Ok(Box::new(lane) as Box<dyn Lane>)
         })
     }

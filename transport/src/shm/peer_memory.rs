@@ -13,51 +13,40 @@ use rustix::{
 };
 
 use crate::{
-    Error, Sink, Span,
+    Error, Span,
     copy::{Stores, copy_spans},
     payload::consume,
     stream::{MAX_IOV, PeerReader, PeerRegions, checked},
 };
 
+/// About 0.1 ms of copying.
+const STEP_BYTES: usize = 1 << 20;
+
 pub(super) struct PeerMemory {
     regions: PeerRegions,
-    access: Access,
-}
-
-enum Access {
-    Mapped { _mapping: Mapping },
-    Process(libc::pid_t),
+    mappings: Vec<Mapping>,
+    /// For the regions that have no file, if there are any.
+    process: Option<libc::pid_t>,
 }
 
 impl PeerMemory {
-    /// Maps the file behind the peer's only region.
-    pub(super) fn map(file: &OwnedFd, region: Span) -> Result<Self, Error> {
-        // Reading past the end of a mapped file is a SIGBUS, so the file must be long enough and unable to shrink.
-        let sealed = fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if !sealed || fstat(file).map_err(Error::os)?.st_size.unsigned_abs() < region.len as u64 {
-            return Err(Error::Protocol("its memory file is too short, or not sealed against shrinking".into()));
+    /// Maps each region that has a file. The others are read from `process`, which must have passed [`check_access`].
+    pub(super) fn new(shown: Vec<(Span, Option<OwnedFd>)>, process: Option<libc::pid_t>) -> Result<Self, Error> {
+        let mut regions = Vec::new();
+        let mut mappings = Vec::new();
+        for (region, file) in shown {
+            let mapping = file.map(|file| map(&file, region.len)).transpose()?;
+            regions.push((region, mapping.as_ref().map(|mapping| mapping.address)));
+            mappings.extend(mapping);
         }
-        let mapping = Mapping::new(file, region.len).map_err(Error::os)?;
-        Ok(Self {
-            regions: PeerRegions::new(vec![(region, mapping.address)]),
-            access: Access::Mapped { _mapping: mapping },
-        })
-    }
-
-    /// Checks that the system lets us read the regions of the process `pid`.
-    pub(super) fn attach(pid: libc::pid_t, regions: Vec<Span>) -> io::Result<Self> {
-        let (first, mut byte) = (regions.first().ok_or(io::ErrorKind::NotFound)?, 0u8);
-        let local = Span { address: &raw mut byte as usize, len: 1 };
-        // SAFETY: `local` is the byte above.
-        unsafe { read_process(pid, &[Span { len: 1, ..*first }], &[local])? };
-        let regions = PeerRegions::new(regions.into_iter().map(|region| (region, region.address)).collect());
-        Ok(Self { regions, access: Access::Process(pid) })
+        Ok(Self { regions: PeerRegions::new(regions), mappings, process })
     }
 
     pub(super) fn method(&self) -> &'static str {
-        match self.access {
-            Access::Mapped { .. } => "one copy from a read-only mapping",
-            Access::Process(_) => "one copy by process_vm_readv",
+        match (self.process, self.mappings.is_empty()) {
+            (None, _) => "one copy from a read-only mapping",
+            (Some(_), true) => "one copy by process_vm_readv",
+            (Some(_), false) => "one copy from a read-only mapping or by process_vm_readv",
         }
     }
 }
@@ -67,18 +56,38 @@ impl PeerReader for PeerMemory {
         &self.regions
     }
 
-    fn read(&self, spans: &mut [Span], sink: &Sink) -> Result<(), Error> {
-        let copied = match &self.access {
-            Access::Mapped { .. } => {
-                let stores = Stores::for_sink(sink);
-                // SAFETY: `spans` lie in our mapping, the sink's gate is entered, and both have the same size.
-                sink.enter(|places| unsafe { copy_spans(spans, places, stores) }).map(Ok)
-            }
-            // SAFETY: the sink's gate is entered.
-            Access::Process(pid) => sink.enter(|places| unsafe { read_all(*pid, spans, &mut places.to_vec()) }),
-        };
-        copied.unwrap_or(Ok(())).map_err(|error| Error::Closed(format!("the peer's memory is gone ({error})")))
+    fn step_bytes(&self) -> usize {
+        STEP_BYTES
     }
+
+    unsafe fn read(&self, from: &mut [Span], to: &mut [Span], large: bool) -> Result<(), Error> {
+        if let Some(from) = self.regions.mapped(from) {
+            // SAFETY: `from` lies in our mappings, and the caller vouches for `to`.
+            unsafe { copy_spans(&from, to, Stores::for_size(large)) };
+            return Ok(());
+        }
+        let process = self.process.expect("there is one if a region is not mapped");
+        // SAFETY: the caller vouches for `to`.
+        let copied = unsafe { read_all(process, from, to) };
+        copied.map_err(|error| Error::Closed(format!("the peer's memory is gone ({error})")))
+    }
+}
+
+/// Checks that the system lets us read a region of another process.
+pub(super) fn check_access(process: libc::pid_t, region: Span) -> io::Result<()> {
+    let mut byte = 0u8;
+    let local = Span { address: &raw mut byte as usize, len: 1 };
+    // SAFETY: `local` is the byte above.
+    unsafe { read_process(process, &[Span { len: 1, ..region }], &[local]) }.map(drop)
+}
+
+fn map(file: &OwnedFd, len: usize) -> Result<Mapping, Error> {
+    // Reading past the end of a mapped file is a SIGBUS, so the file must be long enough and unable to shrink.
+    let sealed = fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+    if !sealed || fstat(file).map_err(Error::os)?.st_size.unsigned_abs() < len as u64 {
+        return Err(Error::Protocol("its memory file is too short, or not sealed against shrinking".into()));
+    }
+    Mapping::new(file, len).map_err(Error::os)
 }
 
 /// A read-only mapping of a file, aligned so that the file's huge pages can be mapped as such.

@@ -13,8 +13,8 @@ use rustix::net::{
 };
 use tokio::{io::Interest, net::UnixStream};
 
-use super::PeerMemory;
-use crate::{Error, Region, Setup, Span};
+use super::peer_memory::{PeerMemory, check_access};
+use crate::{Error, Region, Setup, Span, setup::off_the_runtime};
 
 /// Gets access to the peer's memory, or else describes the slower way that its bytes will take.
 pub(super) async fn exchange(
@@ -29,21 +29,52 @@ pub(super) async fn exchange(
     }
     let theirs: Vec<_> = theirs.into_iter().map(|(address, len)| Span { address, len }).collect();
 
-    let file = read_only_file(&setup.regions);
-    socket.async_io(Interest::WRITABLE, || send_file(socket, file.as_ref())).await?;
-    let file = socket.async_io(Interest::READABLE, || receive_file(socket)).await?;
+    let files = exchange_files(setup, socket, theirs.len()).await?;
+    let shown: Vec<_> = theirs.into_iter().zip(files).collect();
 
-    let memory = match (file, &theirs[..]) {
-        (Some(file), &[region]) => Ok(PeerMemory::map(&file, region)?),
-        _ if cross_memory => PeerMemory::attach(socket.peer_cred()?.pid().unwrap_or(0), theirs),
-        _ => Err(io::Error::other("turned off")),
-    };
-    Ok(memory.map_err(|error| format!("two copies through a socket (process_vm_readv: {error})")))
+    let mut process = None;
+    if let Some(&(region, _)) = shown.iter().find(|(_, file)| file.is_none()) {
+        let peer = *process.insert(socket.peer_cred()?.pid().unwrap_or(0));
+        let access = if cross_memory { check_access(peer, region) } else { Err(io::Error::other("turned off")) };
+        if let Err(error) = access {
+            return Ok(Err(format!("two copies through a socket (process_vm_readv: {error})")));
+        }
+    }
+    off_the_runtime(move || PeerMemory::new(shown, process)).await.map(Ok)
 }
 
-fn read_only_file(regions: &[Region]) -> Option<File> {
-    let [Region { file: Some(file), .. }] = regions else { return None };
-    File::open(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+/// For each of the peer's regions, its file if it has one. Protocol 1.0 passes a file only for a lone region.
+async fn exchange_files(setup: &Setup, socket: &UnixStream, count: usize) -> io::Result<Vec<Option<OwnedFd>>> {
+    let send = |region: Option<&Region>| {
+        let file = region.and_then(read_only_file);
+        socket.async_io(Interest::WRITABLE, move || send_file(socket, file.as_ref()))
+    };
+    let receive = || socket.async_io(Interest::READABLE, || receive_file(socket));
+    let mut files = Vec::new();
+    if !setup.is_duplex {
+        send(setup.regions.first().filter(|_| setup.regions.len() == 1)).await?;
+        files.push(receive().await?.filter(|_| count == 1));
+        files.resize_with(count, || None);
+        return Ok(files);
+    }
+    let send_all = async {
+        for region in &setup.regions {
+            send(Some(region)).await?;
+        }
+        Ok::<_, io::Error>(())
+    };
+    let receive_all = async {
+        while files.len() < count {
+            files.push(receive().await?);
+        }
+        Ok(())
+    };
+    tokio::try_join!(send_all, receive_all)?;
+    Ok(files)
+}
+
+fn read_only_file(region: &Region) -> Option<File> {
+    File::open(format!("/proc/self/fd/{}", region.file.as_ref()?.as_raw_fd())).ok()
 }
 
 /// Sends one byte, with the file attached if there is one.

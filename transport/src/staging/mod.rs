@@ -1,93 +1,111 @@
 //! Makes any lane for host memory move device memory.
 //!
 //! A kernel gathers a slice into one device buffer, and the copy engine brings that to a pinned host buffer, which the
-//! lane sends. The receiver does the reverse. Each step has threads of its own, so all three overlap from slice to slice.
+//! lane sends. The receiver does the reverse. Staging has threads of its own, so the steps overlap from slice to slice.
 
+mod fetcher;
 mod relay;
 mod ring;
 
-use std::{
-    sync::{Arc, mpsc},
-    thread,
+use std::{sync::Arc, time::Instant};
+
+use fetcher::Fetcher;
+use kvfabric_cuda::Gpu;
+use relay::Relay;
+use ring::{Buffers, Ring};
+
+use crate::{
+    Capacity, Error, Lane, Port, Region, Slice,
+    copiers::{COPIERS, Copiers},
+    per_process::PerProcess,
+    workers::Workers,
 };
 
-use kvfabric_cuda::{Copier, Gpu};
-use parking_lot::Mutex;
-use relay::Relay;
-use ring::{Buffers, RING_BYTES, Ring};
+/// What one lane may hold in each direction, which is room for the largest slice that a peer may send.
+const LANE_BYTES: usize = Slice::MAX_BYTES;
 
-use crate::{Capacity, Error, Lane, Port, Region, Slice};
+static OF_EACH_GPU: PerProcess<u32, Staging> = PerProcess::new();
 
-/// In each direction. One's kernel and bookkeeping hide behind the other's copy.
-const THREADS: usize = 2;
-
-/// What staging needs, taken before the lane opens so that a shortage is that lane's reason to fail.
+/// It is taken before a lane opens, so that a shortage is that lane's reason to fail.
 pub(crate) struct Staging {
-    buffers: Arc<Buffers>,
-    copiers: Vec<Copier>,
+    region: Region,
+    outgoing: Arc<Ring>,
+    incoming: Arc<Ring>,
+    copiers: Arc<Copiers>,
+    workers: Workers,
 }
 
 impl Staging {
-    pub(crate) fn new(gpu: Gpu) -> Result<Self, Error> {
-        let copiers = (0..2 * THREADS).map(|_| Copier::new(gpu)).collect::<Result<_, _>>()?;
-        Ok(Self { buffers: Arc::new(Buffers::new(gpu)?), copiers })
+    /// For lanes that never wait inside [`Port::sink`].
+    pub(crate) fn shared(gpu: Gpu) -> Result<Arc<Self>, Error> {
+        OF_EACH_GPU.get_or_make(gpu.ordinal(), || Self::new(gpu, true))
+    }
+
+    /// For a lane that does. On a shared ring, two of them could each wait for room that the other holds.
+    pub(crate) fn private(gpu: Gpu) -> Result<Arc<Self>, Error> {
+        Self::new(gpu, false).map(Arc::new)
+    }
+
+    fn new(gpu: Gpu, is_shared: bool) -> Result<Self, Error> {
+        let ring_bytes = if is_shared { 2 * LANE_BYTES } else { LANE_BYTES };
+        let buffers = Arc::new(Buffers::new(gpu, 2 * ring_bytes)?);
+        Ok(Self {
+            region: buffers.region(),
+            outgoing: Ring::new(buffers.clone(), 0..ring_bytes, is_shared),
+            incoming: Ring::new(buffers, ring_bytes..2 * ring_bytes, is_shared),
+            copiers: Copiers::of(gpu)?,
+            workers: Workers::new("kvfabric-stage", COPIERS)?,
+        })
     }
 
     /// All the memory that the lane beneath will see.
     pub(crate) fn region(&self) -> Region {
-        self.buffers.region()
+        self.region.clone()
     }
 
-    pub(crate) fn around(self, lane: Box<dyn Lane>) -> impl Lane {
-        let (mut capacity, (queue, queued)) = (lane.capacity(), mpsc::channel());
-        capacity.slice_bytes = capacity.slice_bytes.min(RING_BYTES / 4);
-        capacity.min_window = capacity.min_window.min(RING_BYTES);
-        capacity.streams = capacity.streams.max(THREADS);
+    pub(crate) fn around(self: Arc<Self>, lane: Box<dyn Lane>) -> impl Lane {
+        let mut capacity = lane.capacity();
+        capacity.slice_bytes = capacity.slice_bytes.min(LANE_BYTES / 4);
+        capacity.min_window = capacity.min_window.min(LANE_BYTES);
+        // One slice's kernel and bookkeeping hide behind another's copy.
+        capacity.streams = capacity.streams.max(2);
         let description = format!("{}, staged through pinned memory", lane.describe());
-        let rings = [0, 1].map(|half| Ring::new(self.buffers.clone(), half));
-        Staged {
-            idle: Mutex::new(Some(Idle { lane, copiers: self.copiers, queued })),
-            queue,
-            rings,
-            capacity,
-            description,
-        }
+        Staged { staging: self, idle: Some(lane), fetcher: None, capacity, description }
     }
-}
-
-/// What the threads take over when the lane starts.
-struct Idle {
-    lane: Box<dyn Lane>,
-    copiers: Vec<Copier>,
-    queued: mpsc::Receiver<Slice>,
 }
 
 struct Staged {
-    idle: Mutex<Option<Idle>>,
-    queue: mpsc::Sender<Slice>,
-    rings: [Arc<Ring>; 2],
+    staging: Arc<Staging>,
+    /// The lane beneath, which the fetcher takes over at the start.
+    idle: Option<Box<dyn Lane>>,
+    fetcher: Option<Arc<Fetcher>>,
     capacity: Capacity,
     description: String,
 }
 
 impl Lane for Staged {
     fn start(&mut self, port: Arc<dyn Port>) -> Result<(), Error> {
-        let Some(Idle { mut lane, mut copiers, queued }) = self.idle.get_mut().take() else { return Ok(()) };
-        let (arrivals, arrived) = mpsc::channel();
-        serve("kvfabric-upload", copiers.split_off(THREADS), arrived, port.clone(), relay::place)?;
-        let relay = Arc::new(Relay::new(port.clone(), self.rings.clone(), arrivals));
+        let Some(mut lane) = self.idle.take() else { return Ok(()) };
+        let relay = Arc::new(Relay::new(port, self.staging.clone()));
         lane.start(relay.clone())?;
-        serve("kvfabric-fetch", copiers, queued, port, move |copier, slice| {
-            if relay.fetch(copier, slice)? {
-                lane.send(slice);
-            }
-            Ok(())
-        })
+        self.fetcher = Some(Fetcher::new(lane, relay));
+        Ok(())
     }
 
     fn send(&self, slice: Slice) {
-        // The threads outlast this end of their queue.
-        let _ = self.queue.send(slice);
+        self.queue(slice, Instant::now());
+    }
+
+    fn queue(&self, slice: Slice, deadline: Instant) {
+        self.fetcher.iter().for_each(|fetcher| fetcher.queue(slice, deadline));
+    }
+
+    fn post(&self, message: &[u8]) -> bool {
+        self.fetcher.as_ref().is_some_and(|fetcher| fetcher.lane.post(message))
+    }
+
+    fn reaches_any_memory(&self) -> bool {
+        true
     }
 
     fn capacity(&self) -> Capacity {
@@ -97,32 +115,4 @@ impl Lane for Staged {
     fn describe(&self) -> String {
         self.description.clone()
     }
-}
-
-impl Drop for Staged {
-    /// The fetching threads run out of work and drop the lane beneath, whose end lets the uploading ones finish too.
-    fn drop(&mut self) {
-        self.rings.iter().for_each(|ring| ring.close());
-    }
-}
-
-/// Starts a thread for each copier. They take every job, even after a failure, since each may hold a lease.
-fn serve<T: Send + 'static>(
-    name: &str,
-    copiers: Vec<Copier>,
-    jobs: mpsc::Receiver<T>,
-    port: Arc<dyn Port>,
-    work: impl Fn(&mut Copier, T) -> Result<(), Error> + Send + Sync + 'static,
-) -> Result<(), Error> {
-    let shared = Arc::new((Mutex::new(jobs), work, port));
-    for mut copier in copiers {
-        let shared = shared.clone();
-        thread::Builder::new().name(name.into()).spawn(move || {
-            let (jobs, work, port) = &*shared;
-            for job in std::iter::from_fn(|| jobs.lock().recv().ok()) {
-                work(&mut copier, job).unwrap_or_else(|error| port.failed(error));
-            }
-        })?;
-    }
-    Ok(())
 }

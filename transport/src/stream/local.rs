@@ -12,9 +12,11 @@ fn socket_path(name: [u8; 16]) -> String {
     format!("\0kvfabric-{:032x}", u128::from_le_bytes(name))
 }
 
+/// One socket is enough to say where the bytes are. Protocol 1.0 has one for each stream and direction.
 pub(crate) async fn connect_locally(setup: &mut Setup, streams: usize) -> Result<Vec<UnixStream>, Error> {
+    let sockets = if setup.is_duplex { 1 } else { 2 * streams };
     if setup.role == Role::Listener {
-        let invitation = Invitation::new(random()?, streams)?;
+        let invitation = Invitation::new(random()?, sockets)?;
         let listener = UnixListener::bind(socket_path(invitation.address))?;
         setup.channel.outbox.send(&invitation).await?;
         return invitation.host(|| async { Ok(listener.accept().await?.0) }).await;
@@ -27,5 +29,5 @@ pub(crate) async fn connect_locally(setup: &mut Setup, streams: usize) -> Result
         }
         _ => error.into(),
     };
-    invitation.attend(streams, || async { UnixStream::connect(&path).await.map_err(elsewhere) }).await
+    invitation.attend(sockets, || async { UnixStream::connect(&path).await.map_err(elsewhere) }).await
 }

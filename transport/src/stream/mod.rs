@@ -1,107 +1,165 @@
-//! The lane beneath `tcp`, `shm` and `cuda-ipc`: several stream sockets each way, with a thread at each end of each.
-//!
-//! Threads, not tasks, because the work is copying, and it must spread over cores whatever the runtime is doing.
+//! The lane beneath `tcp`, `shm` and `cuda-ipc`: a few stream sockets, which the process's [workers](crate::workers) serve.
 
+mod connection;
 mod local;
+mod reader;
+mod record;
 mod references;
 mod rendezvous;
-mod sender;
 mod socket;
+mod writer;
 
-use std::{os::fd::OwnedFd, sync::Arc, thread};
-
-pub(crate) use local::connect_locally;
-pub(crate) use references::{PeerReader, PeerRegions, ReadsPeer, SendsSpans};
-pub(crate) use rendezvous::{Invitation, agree_on_streams};
-use sender::Sender;
-pub(crate) use socket::{MAX_IOV, Socket, checked};
-
-use crate::{
-    Capacity, Error, Lane, Port, Role, Sink, Slice, Source,
-    codec::{self, Blocks},
-    frame,
+use std::{
+    os::fd::OwnedFd,
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicUsize, Ordering::AcqRel},
+    },
+    time::Instant,
 };
 
-/// Turns a slice's bytes into a frame.
-pub(crate) trait Encoder: Send + Sync + 'static {
-    /// Writes the header and the body. While the socket is full it calls `wait`.
-    fn send(&self, socket: &Socket, header: &frame::Header, source: Source, wait: Wait) -> Result<(), Error>;
-}
+use connection::Connection;
+pub(crate) use local::connect_locally;
+use parking_lot::Mutex;
+#[cfg(any(test, fuzzing))]
+pub(crate) use reader::{Event, Reader};
+pub(crate) use record::Dialect;
+pub(crate) use references::{PeerReader, PeerRegions};
+pub(crate) use rendezvous::{Invitation, agree_on_streams};
+pub(crate) use socket::{MAX_IOV, Socket, checked};
 
-/// Turns a frame back into a slice's bytes.
-pub(crate) trait Decoder: Send + Sync + 'static {
-    /// Reads the body, and fills the sink.
-    fn receive(&self, socket: &Socket, sink: Sink) -> Result<(), Error>;
+use crate::{Capacity, Error, Lane, Port, Role, Setup, Slice, workers::Workers};
 
-    /// Whether a coded body may come in its place. The CPU decodes it, so the sink must be host memory.
-    fn takes_coded(&self) -> bool {
-        false
-    }
-}
-
-pub(crate) type Wait<'a> = &'a mut dyn FnMut() -> Result<(), Error>;
-
-/// The body is the bytes themselves, moved by vectored calls straight from and into the spans.
-pub(crate) struct Inline;
-
-impl Encoder for Inline {
-    fn send(&self, socket: &Socket, header: &frame::Header, mut source: Source, wait: Wait) -> Result<(), Error> {
-        socket.write_all(header, true, wait)?;
-        socket.write_source(&mut source, wait)
-    }
-}
-
-impl Decoder for Inline {
-    fn receive(&self, socket: &Socket, mut sink: Sink) -> Result<(), Error> {
-        socket.read_sink(&mut sink)
-    }
-
-    fn takes_coded(&self) -> bool {
-        true
-    }
+/// How the bytes of a lane's slices cross.
+#[derive(Default)]
+pub(crate) struct Bodies {
+    /// Outgoing frames point at their bytes, and do not carry them.
+    pub(crate) peer_reads_memory: bool,
+    /// With it, incoming frames do.
+    pub(crate) peer_memory: Option<Arc<dyn PeerReader>>,
 }
 
 pub(crate) struct StreamLane {
-    senders: Vec<Arc<Sender>>,
-    receivers: Vec<Arc<Socket>>,
-    outgoing: Arc<dyn Encoder>,
-    incoming: Arc<dyn Decoder>,
+    /// Until the lane starts.
+    sockets: Vec<(Socket, Dialect)>,
+    bodies: Bodies,
+    workers: Arc<Workers>,
+    /// Those that send come first. Any that do beyond the capacity's streams are kept for slices that overtake others.
+    connections: Vec<Arc<Connection>>,
+    senders: usize,
+    /// The latest deadline since the lane was last idle.
+    latest: Mutex<Option<Instant>>,
     capacity: Capacity,
     description: String,
+    _held: Option<Arc<()>>,
+}
+
+/// What the connections of one lane share.
+struct Shared {
+    port: Arc<dyn Port>,
+    workers: Arc<Workers>,
+    peer_reads_memory: bool,
+    peer_memory: Option<Arc<dyn PeerReader>>,
+    copying_threads: usize,
+    connections: OnceLock<Vec<Weak<Connection>>>,
+    /// The connections that have not been read to their end.
+    readers: AtomicUsize,
+    fault: OnceLock<Error>,
 }
 
 impl StreamLane {
-    /// The dialer sends on the first half of `sockets`, and the listener on the second.
+    /// In protocol 1.0, the dialer sends on the first half of `sockets`, and the listener on the second.
     pub(crate) fn new(
-        role: Role,
+        setup: &Setup,
         mut sockets: Vec<OwnedFd>,
-        outgoing: Arc<dyn Encoder>,
-        incoming: Arc<dyn Decoder>,
+        bodies: Bodies,
         capacity: Capacity,
         description: String,
     ) -> Result<Self, Error> {
-        let second = sockets.split_off(sockets.len() / 2);
-        let (senders, receivers) = if role == Role::Dialer { (sockets, second) } else { (second, sockets) };
-        let senders = senders.into_iter().map(|fd| Sender::new(Socket::new(fd)).map(Arc::new));
-        let receivers = receivers.into_iter().map(|fd| Arc::new(Socket::new(fd))).collect();
-        Ok(Self { senders: senders.collect::<Result<_, _>>()?, receivers, outgoing, incoming, capacity, description })
+        let mut dialects = vec![Dialect::Duplex; sockets.len()];
+        let mut senders = sockets.len();
+        if !setup.is_duplex {
+            senders /= 2;
+            sockets.rotate_left(if setup.role == Role::Dialer { 0 } else { senders });
+            dialects[..senders].fill(Dialect::OnlySends);
+            dialects[senders..].fill(Dialect::OnlyReceives);
+        }
+        let workers = match setup.sinks_may_block {
+            true => Arc::new(Workers::new("kvfabric-lane", sockets.len() + 1)?),
+            false => Workers::shared(capacity.streams)?,
+        };
+        Ok(Self {
+            sockets: sockets.into_iter().map(Socket::new).zip(dialects).collect(),
+            bodies,
+            workers,
+            connections: Vec::new(),
+            senders,
+            latest: Mutex::default(),
+            capacity,
+            description,
+            _held: None,
+        })
+    }
+
+    /// Keeps `token` for as long as the lane lives.
+    pub(crate) fn holding(mut self, token: Arc<()>) -> Self {
+        self._held = Some(token);
+        self
+    }
+
+    fn senders(&self) -> &[Arc<Connection>] {
+        self.connections.get(..self.senders).unwrap_or_default()
     }
 }
 
 impl Lane for StreamLane {
     fn start(&mut self, port: Arc<dyn Port>) -> Result<(), Error> {
-        for (sender, socket) in self.senders.iter().cloned().zip(self.receivers.iter().cloned()) {
-            let (outgoing, incoming) = (self.outgoing.clone(), self.incoming.clone());
-            spawn("kvfabric-send", port.clone(), move |port| sender.run(&*outgoing, port))?;
-            spawn("kvfabric-recv", port.clone(), move |port| receive(&socket, &*incoming, port))?;
-        }
-        Ok(())
+        let shared = Arc::new(Shared {
+            port,
+            workers: self.workers.clone(),
+            peer_reads_memory: self.bodies.peer_reads_memory,
+            peer_memory: self.bodies.peer_memory.take(),
+            copying_threads: self.capacity.streams,
+            connections: OnceLock::new(),
+            readers: AtomicUsize::new(self.sockets.len()),
+            fault: OnceLock::new(),
+        });
+        let connect = |(socket, dialect)| Connection::new(shared.clone(), socket, dialect);
+        self.connections = self.sockets.drain(..).map(connect).collect();
+        shared.connections.get_or_init(|| self.connections.iter().map(Arc::downgrade).collect());
+        self.connections.iter().try_for_each(|connection| self.workers.watch(connection.socket(), connection.clone()))
     }
 
     fn send(&self, slice: Slice) {
-        if let Some(sender) = self.senders.iter().min_by_key(|sender| sender.load()) {
-            sender.queue(slice);
+        self.queue(slice, Instant::now());
+        self.senders().iter().for_each(Connection::write_soon);
+    }
+
+    fn queue(&self, slice: Slice, deadline: Instant) {
+        let is_idle = self.senders().iter().all(|sender| sender.load() == 0);
+        let mut latest = self.latest.lock();
+        let overtakes = !is_idle && Some(deadline) < *latest;
+        if !overtakes {
+            *latest = Some(deadline);
         }
+        let usable = if overtakes { self.senders } else { self.capacity.streams };
+        if let Some(sender) = self.senders().iter().take(usable).min_by_key(|sender| sender.load()) {
+            sender.queue(slice, deadline);
+        }
+    }
+
+    fn flush(&self) {
+        // To list a slice's spans takes no longer than to wake a thread.
+        let write = if self.bodies.peer_reads_memory { Connection::write_now } else { Connection::write_soon };
+        self.senders().iter().for_each(write);
+    }
+
+    fn post(&self, message: &[u8]) -> bool {
+        self.senders().iter().min_by_key(|sender| sender.load()).is_some_and(|sender| sender.post(message))
+    }
+
+    fn reaches_any_memory(&self) -> bool {
+        !self.bodies.peer_reads_memory
     }
 
     fn capacity(&self) -> Capacity {
@@ -114,42 +172,63 @@ impl Lane for StreamLane {
 }
 
 impl Drop for StreamLane {
-    /// Each thread wakes to a closed socket and ends.
     fn drop(&mut self) {
-        self.senders.iter().for_each(|sender| sender.socket().shut_down());
-        self.receivers.iter().for_each(|socket| socket.shut_down());
+        for connection in &self.connections {
+            self.workers.forget(connection.socket());
+            connection.socket().shut_down();
+        }
     }
 }
 
-fn spawn(
-    name: &str,
-    port: Arc<dyn Port>,
-    work: impl FnOnce(&dyn Port) -> Result<(), Error> + Send + 'static,
-) -> Result<(), Error> {
-    let run = move || work(&*port).unwrap_or_else(|error| port.failed(error));
-    thread::Builder::new().name(name.into()).spawn(run)?;
-    Ok(())
+impl Shared {
+    /// Ends every socket. A peer that has left may have written a commit to any of them, so the owner hears of that
+    /// only when all have been read.
+    fn fail(&self, error: Error) {
+        if !matches!(error, Error::Closed(_)) {
+            self.port.failed(error.clone());
+        }
+        if self.fault.set(error).is_ok() {
+            let connections = self.connections.get().into_iter().flatten().filter_map(Weak::upgrade);
+            connections.for_each(|connection| connection.socket().shut_down());
+        }
+    }
+
+    fn reader_ended(&self, error: Error) {
+        self.fail(error);
+        if let (1, Some(fault)) = (self.readers.fetch_sub(1, AcqRel), self.fault.get()) {
+            self.port.failed(fault.clone());
+        }
+    }
 }
 
-pub(crate) fn receive(socket: &Socket, body: &dyn Decoder, port: &dyn Port) -> Result<(), Error> {
-    let mut blocks = Blocks::default();
-    loop {
-        let mut header = frame::EMPTY_HEADER;
-        socket.read_exact(&mut header)?;
-        let (slice, mut sink, codec) = match body.takes_coded() {
-            true => codec::admit_coded(header, port)?,
-            false => frame::admit(&header, port).map(|(slice, sink)| (slice, sink, None))?,
-        };
-        if let Some(codec) = codec {
-            while sink.remaining() > 0 {
-                let mut size = [0; 4];
-                socket.read_exact(&mut size)?;
-                socket.read_exact(blocks.room(size)?)?;
-                blocks.unpack(codec, &mut sink)?;
-            }
-        } else {
-            body.receive(socket, sink)?;
+#[cfg(test)]
+mod tests {
+    use crate::{BoxFuture, Error, Lane, Setup, Transport};
+
+    /// As it is with a peer of the first release.
+    struct Simplex<T>(T);
+
+    impl<T: Transport> Transport for Simplex<T> {
+        fn name(&self) -> &str {
+            self.0.name()
         }
-        socket.write_all(&[port.landed(slice).into()], false, &mut || socket.wait_writable())?;
+
+        fn probe(&self) -> Result<String, Error> {
+            self.0.probe()
+        }
+
+        fn open<'a>(&'a self, setup: &'a mut Setup) -> BoxFuture<'a, Result<Box<dyn Lane>, Error>> {
+            kvfabric_stand_in::load();
+            setup.is_duplex = false;
+            self.0.open(setup)
+        }
+    }
+
+    mod shm_in_protocol_1_0 {
+        crate::conformance_tests!(super::Simplex(crate::Shm::default()));
+    }
+
+    mod tcp_in_protocol_1_0 {
+        crate::conformance_tests!(super::Simplex(crate::Tcp::default()));
     }
 }

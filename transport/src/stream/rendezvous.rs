@@ -1,6 +1,6 @@
 //! Ties a lane's sockets to the session: each must open with a one-time ticket that was sent over it.
 
-use std::{io, num::NonZero, thread};
+use std::io;
 
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -8,7 +8,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{Error, Setup, session::random};
+use crate::{Error, Setup, session::random, workers::cores};
 
 const MAX_STREAMS: usize = 64;
 /// Past this many connections that have shown no ticket yet, the oldest is dropped to make room.
@@ -18,7 +18,7 @@ type Ticket = [u8; 32];
 
 /// The streams to use each way: the smaller of the two sides' wishes. By default a side wants one per core, up to `most`.
 pub(crate) async fn agree_on_streams(setup: &mut Setup, wish: Option<usize>, most: usize) -> Result<usize, Error> {
-    let ours = wish.unwrap_or_else(|| thread::available_parallelism().map_or(1, NonZero::get).min(most));
+    let ours = wish.unwrap_or_else(|| cores().min(most));
     if !(1..=MAX_STREAMS).contains(&ours) {
         return Err(Error::Invalid(format!("the stream count is {ours}, but must be between 1 and {MAX_STREAMS}")));
     }
@@ -33,8 +33,8 @@ pub(crate) struct Invitation<A> {
 }
 
 impl<A> Invitation<A> {
-    pub(crate) fn new(address: A, streams: usize) -> Result<Self, Error> {
-        Ok(Self { address, tickets: (0..2 * streams).map(|_| random()).collect::<Result<_, _>>()? })
+    pub(crate) fn new(address: A, sockets: usize) -> Result<Self, Error> {
+        Ok(Self { address, tickets: (0..sockets).map(|_| random()).collect::<Result<_, _>>()? })
     }
 
     /// Accepts connections until each ticket has been shown, and returns them in the tickets' order.
@@ -67,13 +67,13 @@ impl<A> Invitation<A> {
     }
 
     /// Connects once per ticket.
-    pub(crate) async fn attend<S, F>(&self, streams: usize, connect: impl Fn() -> F) -> Result<Vec<S>, Error>
+    pub(crate) async fn attend<S, F>(&self, count: usize, connect: impl Fn() -> F) -> Result<Vec<S>, Error>
     where
         S: AsyncWrite + Unpin,
         F: Future<Output = Result<S, Error>>,
     {
-        if self.tickets.len() != 2 * streams {
-            return Err(Error::Protocol(format!("it sent {} tickets for {streams} streams", self.tickets.len())));
+        if self.tickets.len() != count {
+            return Err(Error::Protocol(format!("it sent {} tickets for {count} sockets", self.tickets.len())));
         }
         let mut sockets = Vec::new();
         for ticket in &self.tickets {

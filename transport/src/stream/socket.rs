@@ -1,18 +1,13 @@
-//! Non-blocking I/O on a stream socket. All waiting is done in `poll`, outside any payload's gate.
+//! Calls on a stream socket that never wait. Each returns the bytes that it moved, and 0 if it would have had to.
 
 use std::{
     io, mem,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
-use rustix::{
-    event::{PollFd, PollFlags, poll},
-    io::retry_on_intr,
-    net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown},
-};
+use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};
 
-use super::Wait;
-use crate::{Error, Sink, Source, Span};
+use crate::{Error, Sink, Source, Span, fork};
 
 /// The most spans that Linux takes in one vectored call.
 pub(crate) const MAX_IOV: usize = libc::UIO_MAXIOV as usize;
@@ -23,89 +18,47 @@ pub(crate) struct Socket(OwnedFd);
 
 impl Socket {
     pub(crate) fn new(fd: OwnedFd) -> Self {
+        fork::keep_from_children(&fd);
         Self(fd)
     }
 
+    /// What has arrived can still be read.
     pub(super) fn shut_down(&self) {
         // It fails only if the connection is gone already.
         let _ = shutdown(self, Shutdown::Both);
     }
 
-    pub(super) fn wait_writable(&self) -> Result<(), Error> {
-        wait_for(&mut [PollFd::new(self, PollFlags::OUT)])
-    }
-
-    fn wait_readable(&self) -> Result<(), Error> {
-        wait_for(&mut [PollFd::new(self, PollFlags::IN)])
-    }
-
-    /// Reads what has arrived, which may be nothing.
-    pub(super) fn try_read(&self, bytes: &mut [u8]) -> Result<usize, Error> {
+    pub(super) fn read(&self, bytes: &mut [u8]) -> Result<usize, Error> {
         progress(recv(self, bytes, RecvFlags::DONTWAIT).map(|(len, _)| len).map_err(Into::into))
     }
 
-    pub(crate) fn read_exact(&self, mut bytes: &mut [u8]) -> Result<(), Error> {
-        while !bytes.is_empty() {
-            match self.try_read(bytes)? {
-                0 => self.wait_readable()?,
-                read => bytes = &mut bytes[read..],
-            }
-        }
-        Ok(())
-    }
-
     /// With `more`, TCP holds the bytes back for the write that follows.
-    pub(crate) fn write_all(&self, mut bytes: &[u8], more: bool, wait: Wait) -> Result<(), Error> {
+    pub(super) fn write(&self, bytes: &[u8], more: bool) -> Result<usize, Error> {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL | if more { SendFlags::MORE } else { SendFlags::empty() };
-        while !bytes.is_empty() {
-            match progress(send(self, bytes, flags).map_err(Into::into))? {
-                0 => wait()?,
-                written => bytes = &bytes[written..],
-            }
-        }
-        Ok(())
+        progress(send(self, bytes, flags).map_err(Into::into))
     }
 
-    /// Writes all of `source`. If its gate closes, zeros complete the frame, so that the next one is understood.
-    pub(super) fn write_source(&self, source: &mut Source, wait: Wait) -> Result<(), Error> {
-        while source.remaining() > 0 {
-            let written = source.enter(|spans| {
-                // SAFETY: the gate is entered, so the kernel may read the spans.
-                checked(unsafe {
-                    libc::sendmsg(self.0.as_raw_fd(), &message(spans), libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
-                })
-            });
-            match written.map(progress).transpose()? {
-                Some(0) => wait()?,
-                Some(written) => source.advance(written),
-                None => {
-                    let mut zeros = Vec::new();
-                    source.read(&mut zeros, SCRAP_BYTES);
-                    self.write_all(&zeros, false, wait)?;
-                }
-            }
-        }
-        Ok(())
+    /// If the source's gate has closed, zeros complete the frame, so that the next one is understood.
+    pub(super) fn write_source(&self, source: &mut Source) -> Result<usize, Error> {
+        let written = source.enter(|spans| {
+            let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+            // SAFETY: the gate is entered, so the kernel may read the spans.
+            progress(checked(unsafe { libc::sendmsg(self.0.as_raw_fd(), &message(spans), flags) }))
+        });
+        let written = written.unwrap_or_else(|| self.write(&vec![0; source.remaining().min(SCRAP_BYTES)], false))?;
+        source.advance(written);
+        Ok(written)
     }
 
-    /// Fills all of `sink`. If its gate closes, the rest of the frame is thrown away.
-    pub(super) fn read_sink(&self, sink: &mut Sink) -> Result<(), Error> {
-        while sink.remaining() > 0 {
-            let read = sink.enter(|spans| {
-                // SAFETY: the gate is entered, so the kernel may write the spans.
-                checked(unsafe { libc::recvmsg(self.0.as_raw_fd(), &mut message(spans), libc::MSG_DONTWAIT) })
-            });
-            match read.map(progress).transpose()? {
-                Some(0) => self.wait_readable()?,
-                Some(read) => sink.advance(read),
-                None => {
-                    let mut scrap = vec![0; sink.remaining().min(SCRAP_BYTES)];
-                    self.read_exact(&mut scrap)?;
-                    sink.advance(scrap.len());
-                }
-            }
-        }
-        Ok(())
+    /// If the sink's gate has closed, the bytes are thrown away.
+    pub(super) fn read_sink(&self, sink: &mut Sink) -> Result<usize, Error> {
+        let read = sink.enter(|spans| {
+            // SAFETY: the gate is entered, so the kernel may write the spans.
+            progress(checked(unsafe { libc::recvmsg(self.0.as_raw_fd(), &mut message(spans), libc::MSG_DONTWAIT) }))
+        });
+        let read = read.unwrap_or_else(|| self.read(&mut vec![0; sink.remaining().min(SCRAP_BYTES)]))?;
+        sink.advance(read);
+        Ok(read)
     }
 }
 
@@ -113,10 +66,6 @@ impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
-}
-
-pub(super) fn wait_for(events: &mut [PollFd]) -> Result<(), Error> {
-    retry_on_intr(|| poll(events, None)).map(drop).map_err(Error::os)
 }
 
 fn message(spans: &[Span]) -> libc::msghdr {
@@ -131,11 +80,11 @@ pub(crate) fn checked(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
-/// The bytes that a call moved: zero if it would have blocked, and an error if the peer has closed.
+/// A call that does not wait cannot be interrupted, and moves nothing only if the peer has closed.
 fn progress(result: io::Result<usize>) -> Result<usize, Error> {
     match result {
         Ok(0) => Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
-        Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => Ok(0),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
         other => Ok(other?),
     }
 }

@@ -1,0 +1,81 @@
+//! Writes records to one socket, as far as it has room.
+
+use std::time::Instant;
+
+use super::{Socket, references};
+use crate::{Error, Port, Slice, Source, codec, frame, workers::Due};
+
+#[derive(Default)]
+pub(super) struct Writer {
+    /// They go before the rest of `body`.
+    bytes: Vec<u8>,
+    written: usize,
+    body: Option<Body>,
+}
+
+/// The part of a frame that is still in its pages.
+struct Body {
+    slice: Slice,
+    source: Source,
+    deadline: Instant,
+    coded_bytes: usize,
+}
+
+impl Writer {
+    /// Whether it is between two records.
+    pub(super) fn is_idle(&self) -> bool {
+        self.bytes.is_empty() && self.body.is_none()
+    }
+
+    /// The deadline of the slice whose bytes go next, or none if the next step is brief.
+    pub(super) fn due(&self) -> Due {
+        self.body.as_ref().map(|body| body.deadline)
+    }
+
+    /// Like the other two ways to start, it needs an idle writer.
+    pub(super) fn start_records(&mut self, records: Vec<u8>) {
+        self.bytes = records;
+    }
+
+    pub(super) fn start_references(&mut self, slice: Slice, source: &Source) {
+        self.bytes.extend(frame::header(slice));
+        references::put_list(source, &mut self.bytes);
+    }
+
+    pub(super) fn start_bytes(&mut self, slice: Slice, source: Source, deadline: Instant) {
+        self.bytes.extend(codec::coded_header(slice, source.codec()));
+        self.body = Some(Body { slice, source, deadline, coded_bytes: 0 });
+    }
+
+    /// Returns false if the socket is full.
+    pub(super) fn step(&mut self, socket: &Socket, port: &dyn Port) -> Result<bool, Error> {
+        if !self.write_bytes(socket)? {
+            return Ok(false);
+        }
+        let Some(body) = &mut self.body else { return Ok(true) };
+        let Some(codec) = body.source.codec() else {
+            let written = socket.write_source(&mut body.source)?;
+            self.body.take_if(|body| body.source.remaining() == 0);
+            return Ok(written > 0);
+        };
+        codec::pack(codec, &mut body.source, &mut self.bytes);
+        body.coded_bytes += self.bytes.len();
+        // The owner hears of the size before the last block goes, since the answer may then come at once.
+        if let Some(body) = self.body.take_if(|body| body.source.remaining() == 0) {
+            port.coded(body.slice, body.coded_bytes);
+        }
+        self.write_bytes(socket)
+    }
+
+    fn write_bytes(&mut self, socket: &Socket) -> Result<bool, Error> {
+        while self.written < self.bytes.len() {
+            match socket.write(&self.bytes[self.written..], self.body.is_some())? {
+                0 => return Ok(false),
+                written => self.written += written,
+            }
+        }
+        self.bytes = Vec::new();
+        self.written = 0;
+        Ok(true)
+    }
+}
