@@ -1,8 +1,12 @@
 use std::{fmt, net::SocketAddr, sync::Arc, time::Instant};
 
 use crate::{
-    Cache, Error, HandoffId, Options, Pages, Peer, Pending, Pool, Received, Sending, State, driver::Running,
-    handoff::Request, pool, transport,
+    Cache, DType, Device, Error, Fence, Group, HandoffId, Options, Pages, Peer, Pending, Plane, Pool, Received, Region,
+    Sending, State,
+    driver::Running,
+    pool::{self, Memory},
+    receiving::Request,
+    transport,
 };
 
 /// One cache's connections to its peers. Clones share it.
@@ -21,6 +25,39 @@ impl Fabric {
     /// Like [`new`](Self::new), for a model with several groups or with layers that differ.
     pub fn with_cache(cache: Cache, options: Options) -> Result<Self, Error> {
         Ok(Self(Arc::new(Running::start(cache, options)?)))
+    }
+
+    /// Like [`new`](Self::new), for a caller that only [writes](Peer::write) batches between regions on `device`.
+    ///
+    /// Its [cache](Self::cache) is a single byte, and it meets only fabrics that were made in the same way.
+    pub fn for_regions(device: Device, options: Options) -> Result<Self, Error> {
+        let nothing = Group::slots("no cache", 1).with_layer("no cache", [Plane::new("byte", DType::Fp8, 1, 1)]);
+        Self::with_cache(Cache::on_device(vec![nothing], device)?, options)
+    }
+
+    /// Lets hand-offs use the pages of one more pool or cache, for as long as the result lives. It must have the shape of
+    /// the first, with any number of pages, and lie on the same device.
+    ///
+    /// It is ready once the lanes to all peers reach the memory. Hand-offs go on meanwhile. Dropping the future takes
+    /// the memory out again.
+    pub async fn add_cache(&self, cache: impl Into<Cache>) -> Result<Region, Error> {
+        Region::of_cache(&self.0, cache.into()).await
+    }
+
+    /// Lets [batches](Peer::write) be written from and into `memory`, which must lie on the fabric's device. It is ready
+    /// as [`add_cache`](Self::add_cache) is.
+    ///
+    /// # Safety
+    ///
+    /// While a [`Fence`] is open, a peer may write any byte of any region. Nothing else may then use the bytes that it
+    /// does write, nor write those that a batch of this side's reads.
+    pub async unsafe fn register(&self, memory: impl Memory) -> Result<Region, Error> {
+        Region::of_memory(&self.0, Box::new(memory)).await
+    }
+
+    /// Lets peers [write](Peer::write) into this fabric's regions under `id`, until the fence is closed or dropped.
+    pub fn admit_writes(&self, id: HandoffId) -> Result<Fence, Error> {
+        Fence::open(&self.0, id)
     }
 
     /// The pool whose pages it moves.
@@ -62,9 +99,9 @@ impl Fabric {
         let host = running.host.clone();
         let attempt = running.spawn(async move { host.connect(&addresses).await });
         async {
-            let contact =
+            let connection =
                 attempt.await.map_err(|panic| transport::Error::Io(format!("a transport failed: {panic}")))??;
-            Ok(Peer::new(running, contact))
+            Ok(Peer::new(running, connection))
         }
     }
 

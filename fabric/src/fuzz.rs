@@ -10,7 +10,8 @@ use crate::{
     driver::{Details, Hello},
     pool::{Role, State},
     protocol::{
-        Action, Ask, Label, Machine, Message, Patch, PeerId, RailSpec, ReceiveSpec, Released, SendSpec, Shape, Terms,
+        Action, Ask, Extent, Label, Machine, Message, PeerId, RailSpec, ReceiveSpec, Released, SendSpec, Shape, Terms,
+        WriteSpec,
     },
     transport::{Capacity, Slice},
 };
@@ -53,27 +54,31 @@ fn play(input: &[u8], machine: &mut Machine<(), ()>, whole: &mut usize) -> Optio
     let terms = Terms::new(([127, 0, 0, 1], 1).into(), minor, &ours, &theirs).ok()?;
     let groups = ours.outline.groups.len();
     let mut now = Instant::now();
-    machine.add_peer(PEER, terms.clone());
+    machine.add_peer(PEER, terms.clone().into());
     for id in 0..2 {
         let (capacity, deadline) = (Capacity::new(1, 64, 1e6), now + Duration::from_secs(1));
         let (name, round_trip, switch) = Default::default();
-        machine.add_rail(PEER, RailSpec { id, name, capacity, round_trip, standby: false, switch }, now).ok()?;
+        machine.sends.add_rail(PEER, RailSpec { id, name, capacity, round_trip, standby: false, switch }, now).ok()?;
         let (peer, id) = ((id == 0).then_some(PEER), HandoffId(id.into()));
         let asks = vec![Ask::up_to(ASKED); groups];
-        machine.gather(ReceiveSpec { id, asks, deadline, replicas: 0 }, &[PEER], (), now).ok()?;
+        machine.receives.start(ReceiveSpec { id, asks, deadline, replicas: 0 }, &[PEER], (), now).ok()?;
         let released = Released::new(ours.outline.clone(), vec![0..ASKED.end; groups], 0);
-        let send = machine.send(SendSpec { peer, id, released, deadline }, (), now).ok()?;
-        machine.commit(send, Vec::new(), now);
+        let send = machine.sends.start(SendSpec { peer, id, released, deadline }, (), now).ok()?;
+        machine.sends.commit(send, Vec::new(), now);
     }
+    let deadline = now + Duration::from_secs(1);
+    let write = WriteSpec { peer: PEER, batch: HandoffId(2), fence: HandoffId(0), places: vec![(1, 100)], deadline };
+    machine.sends.write(write, (), now).ok()?;
+    let batch = machine.receives.admit_batch(PEER, HandoffId(3), 100, deadline, ()).ok()?;
     let mut flying = Vec::new();
     loop {
-        for action in machine.actions.drain(..) {
-            match action {
-                Action::Send(_, rail, slice) => flying.push((rail, slice)),
-                Action::SendEnded(_, Ok(_)) | Action::ReceiveEnded(_, Ok(_)) => *whole += 1,
-                _ => {}
+        for action in machine.take_actions() {
+            if let Action::Send(_, rail, slice, _) = action {
+                flying.push((rail, slice));
             }
         }
+        *whole += machine.sends.ended.drain(..).filter(|ended| ended.outcome.is_ok()).count();
+        *whole += machine.receives.ended.drain(..).filter(|ended| ended.outcome.is_ok()).count();
         let (&kind, rest) = input.split_first()?;
         now += Duration::from_millis((kind >> 4).into());
         machine.expire(now);
@@ -85,17 +90,20 @@ fn play(input: &[u8], machine: &mut Machine<(), ()>, whole: &mut usize) -> Optio
             1 => {
                 let ((tag, len), rest) = postcard::take_from_bytes::<([u8; 24], usize)>(rest).ok()?;
                 let label = (1..=Slice::MAX_BYTES).contains(&len).then(|| Label::from_tag(&tag))?;
-                if machine.sink(PEER, &label, len).ok()?.is_some() {
-                    check_place(state, &terms, &label.patch, len);
+                if machine.receives.sink(PEER, &label, len).ok()?.is_some() {
+                    match label.serial == batch {
+                        true => assert!(label.extent.steps.len() == len && label.extent.steps.end <= 100),
+                        false => check_place(state, &terms, &label.extent, len),
+                    }
                 }
-                machine.landed(PEER, &label);
+                machine.receives.landed(PEER, &label);
                 rest
             }
             _ => {
                 flying
                     .pop()
                     .into_iter()
-                    .for_each(|(rail, slice)| machine.delivered(PEER, rail, slice, kind % 4 == 2, now));
+                    .for_each(|(rail, slice)| machine.sends.delivered(PEER, rail, slice, kind % 4 == 2, now));
                 rest
             }
         };
@@ -109,17 +117,17 @@ fn take<T: serde::de::DeserializeOwned>(input: &mut &[u8]) -> Option<T> {
 }
 
 /// A slice that is given a place lies in the receiver's pages, and fills that place exactly.
-fn check_place(state: &State, terms: &Terms, patch: &Patch, len: usize) {
+fn check_place(state: &State, terms: &Terms, extent: &Extent, len: usize) {
     let memory = state.cache().memory().segments()[0];
     let mut bytes = 0;
-    for track in terms.incoming.tracks_of(patch) {
+    for track in terms.incoming.tracks_of(extent) {
         if terms.between_pools.is_some() {
             assert!(track.end(Role::Receiver).layer < LAYOUT.layers);
-            assert!(patch.steps.clone().all(|token| ASKED.contains(&token)));
-            bytes += patch.steps.len() * track.step_bytes;
+            assert!(extent.steps.clone().all(|token| ASKED.contains(&token)));
+            bytes += extent.steps.len() * track.step_bytes;
             continue;
         }
-        track.visit(Role::Receiver, state.cache(), state.tables(), patch.steps.clone(), |run| {
+        track.visit(Role::Receiver, state.cache(), state.tables(), extent.steps.clone(), |run| {
             assert!(memory.address <= run.address && run.address + run.len <= memory.address + memory.len);
             bytes += run.len;
         });

@@ -34,9 +34,14 @@
 //! A model with recurrent states, sliding windows or layers that differ describes them as a [`Cache`], and hands off a
 //! request's whole [`State`] in the same way.
 //!
-//! A fabric runs on threads of its own. No call but the last drop blocks, and its futures work on any executor.
+//! A stack with a protocol of its own [registers](Fabric::register) memory and [writes](Peer::write) batches of ranges.
+//!
+//! A fabric runs on threads of its own. No call but the last drop blocks, and its futures work on any executor, or
+//! through [`Completions`] with none.
 
+mod batch;
 mod coding;
+mod completions;
 mod driver;
 mod error;
 mod fabric;
@@ -46,17 +51,25 @@ mod handoff;
 mod options;
 mod peer;
 mod protocol;
+mod receiving;
+mod region;
 mod report;
+mod sending;
 
+pub use batch::{Fence, WriteRange};
 pub use coding::Coding;
+pub use completions::Completions;
 pub use error::Error;
 pub use fabric::Fabric;
-pub use handoff::{HandoffId, Pending, Received, Sending};
+pub use handoff::{HandoffId, Pending};
 pub use kvfabric_pool::{self as pool, Cache, DType, Device, Group, Layout, Pages, Plane, Pool, State, Table};
 pub use kvfabric_transport::{self as transport, Key};
 pub use options::Options;
 pub use peer::Peer;
+pub use receiving::Received;
+pub use region::Region;
 pub use report::{Rail, Report, SliceTime};
+pub use sending::Sending;
 
 /// What it takes to [release a layer](Sending::release_after) when a CUDA stream has written it.
 pub mod cuda {

@@ -2,7 +2,8 @@ use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use crate::{
     Coding, Error, Key,
-    transport::{CudaIpc, Quic, Rdma, Shm, Tcp, Transport, Ucx},
+    protocol::Patience,
+    transport::{CudaIpc, Quic, Rdma, Shm, Slice, Tcp, Transport, Ucx},
 };
 
 const MAX_MODEL_BYTES: usize = 1024;
@@ -100,6 +101,8 @@ impl Options {
     }
 
     /// Sets how long a rail may land nothing before its slices move to another: 10 ms to 1 hour, and 1 s by default.
+    ///
+    /// The last rail gets twice this or twice the peer time-out, whichever is longer, and the session then ends.
     #[must_use]
     pub fn with_stall_timeout(self, stall_timeout: Duration) -> Self {
         Self { stall_timeout, ..self }
@@ -149,6 +152,13 @@ impl Options {
             return Ok(());
         };
         Err(Error::Invalid(fault))
+    }
+
+    pub(crate) fn patience(&self) -> Patience {
+        let slowest_slice = self.link_gbps.map_or(0.0, |gbps| Slice::MAX_BYTES as f64 * 8.0 / (gbps * 1e9));
+        // A peer that is only frozen or cut off is found by its session, which says more, so that gets to go first.
+        let last_rail = 2 * self.peer_timeout.max(self.stall_timeout) + Duration::from_secs_f64(slowest_slice);
+        Patience { stall: self.stall_timeout, last_rail }
     }
 
     fn names(&self) -> Vec<&str> {

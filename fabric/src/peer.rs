@@ -7,10 +7,10 @@ use std::{
 };
 
 use crate::{
-    Error, HandoffId, Layout, Pages, Pending, Rail, Received, Sending, State,
-    driver::{Contact, Running},
-    handoff::Request,
+    Error, HandoffId, Layout, Pages, Pending, Rail, Received, Report, Sending, State, WriteRange, batch,
+    driver::{Connection, Running},
     protocol::PeerId,
+    receiving::Request,
 };
 
 /// A session with another fabric. Hand-offs go both ways over it, whichever side dialled.
@@ -20,12 +20,12 @@ use crate::{
 #[derive(Clone)]
 pub struct Peer {
     running: Arc<Running>,
-    contact: Arc<Contact>,
+    connection: Arc<Connection>,
 }
 
 impl Peer {
-    pub(crate) fn new(running: Arc<Running>, contact: Arc<Contact>) -> Self {
-        Self { running, contact }
+    pub(crate) fn new(running: Arc<Running>, connection: Arc<Connection>) -> Self {
+        Self { running, connection }
     }
 
     /// The protocol's names for `peers`, which must be distinct and belong to `running`.
@@ -35,13 +35,17 @@ impl Peer {
             true if peers[..index].contains(peer) => {
                 Err(Error::Invalid(format!("the peer at {} is listed twice", peer.address())))
             }
-            true => Ok(peer.contact.id),
+            true => Ok(peer.connection.id),
         };
         peers.iter().enumerate().map(id).collect()
     }
 
     pub(crate) fn check_all(peers: &[Self]) -> Result<(), Error> {
-        peers.iter().try_for_each(|peer| peer.contact.check())
+        peers.iter().try_for_each(|peer| peer.connection.check())
+    }
+
+    pub(crate) fn check_all_know_regions(peers: &[Self]) -> Result<(), Error> {
+        peers.iter().try_for_each(|peer| peer.connection.check_knows_regions())
     }
 
     /// Starts to send the KV of `pages`, before or while it is computed.
@@ -66,6 +70,16 @@ impl Peer {
         self.request(id, deadline).fill_state(state)
     }
 
+    /// Starts to write a batch of ranges from this side's [regions](crate::Fabric::register) into the peer's.
+    ///
+    /// The peer must have a [`Fence`](crate::Fence) open under `id`, which any number of batches may share. Success
+    /// means that every byte lies in the peer's memory. After an error, any of them may, and more may come until the
+    /// peer closes the fence. Batches land in any order. One has at most 65,536 ranges, and less than 4 GiB.
+    pub fn write(&self, id: HandoffId, ranges: &[WriteRange], deadline: Instant) -> Pending<Report> {
+        batch::start(&self.running, &self.connection, id, ranges, deadline)
+            .unwrap_or_else(|error| Pending::failed(&self.running, error))
+    }
+
     fn request(&self, id: HandoffId, deadline: Instant) -> Request<'_> {
         Request { running: &self.running, peers: slice::from_ref(self), replicas: 0, id, deadline }
     }
@@ -74,73 +88,77 @@ impl Peer {
     ///
     /// Call it more often than the lease is long, for as long as the request waits its turn.
     pub fn renew(&self, id: HandoffId) {
-        self.running.core().with(|machine, _| machine.renew(self.contact.id, id));
+        self.running.core().with(|machine, _| machine.receives.renew(self.connection.id, id));
     }
 
     /// Tells the peer that this side will not send `id`, so that its receive fails now and not at its deadline.
     pub fn reject(&self, id: HandoffId, reason: &str) {
-        self.running.core().with(|machine, now| machine.reject(self.contact.id, id, reason, now));
+        self.running.core().with(|machine, now| machine.sends.reject(self.connection.id, id, reason, now));
     }
 
     /// Tells the peer that this side will not receive `id`, so that its send or offer ends and lets its pages go.
     pub fn decline(&self, id: HandoffId, reason: &str) {
-        self.running.core().with(|machine, now| machine.decline(self.contact.id, id, reason, now));
+        self.running.core().with(|machine, _| machine.receives.decline(self.connection.id, id, reason));
     }
 
     /// How long `bytes` would take to reach the peer now, behind all that is released and waiting.
     ///
-    /// It comes from the slices sent so far, recent ones weighing most, and from the lane's nominal rate before that.
+    /// It is a latency, plus the bytes over a rate. Hand-offs too small to show the rate change only the latency.
+    /// Both come from the slices sent so far, recent ones weighing most, and from the lane's nominal rate before that.
     /// For a peer that is gone it is [`Duration::MAX`].
     pub fn estimate(&self, bytes: usize) -> Duration {
-        self.running.core().with(|machine, now| machine.estimate(self.contact.id, bytes, now)).unwrap_or(Duration::MAX)
+        self.running
+            .core()
+            .with(|machine, now| machine.sends.estimate(self.connection.id, bytes, now))
+            .unwrap_or(Duration::MAX)
     }
 
     /// The bytes that a hand-off of `tokens` tokens to this peer moves at most, for [`estimate`](Self::estimate).
     pub fn handoff_bytes(&self, tokens: usize) -> usize {
         let tokens = 0..tokens.min(u32::MAX as usize);
-        let tracks = self.contact.terms.outgoing.tracks.iter();
+        let tracks = self.connection.terms.outgoing.tracks.iter();
         tracks.map(|track| track.bytes(&track.steps(&tokens))).fold(0, usize::saturating_add)
     }
 
     /// Where the peer listens, or else where it dialled from.
     pub fn address(&self) -> SocketAddr {
-        self.contact.address()
+        self.connection.address()
     }
 
     /// The layout of the peer's pool. If its cache is no pool, this has its number of layers, and no heads.
     pub fn layout(&self) -> &Layout {
-        &self.contact.layout
+        &self.connection.layout
     }
 
     /// The name of the lane that was chosen. [`rails`](Self::rails) says whether its standby has had to step in.
     pub fn lane(&self) -> &str {
-        &self.contact.terms.lane
+        &self.connection.terms.lane
     }
 
     /// One line for a person: how the rails worked when the session began, and why each faster lane was passed over.
     pub fn describe(&self) -> &str {
-        &self.contact.choice
+        &self.connection.choice
     }
 
     /// The rails as they are now, with the bytes that each has carried.
     pub fn rails(&self) -> Vec<Rail> {
-        self.contact.board.show()
+        self.connection.rails.show()
     }
 
     /// Ends the session, and fails its hand-offs on both sides. Commits that have completed still reach the peer.
     pub fn close(&self) {
-        self.running.core().end(&self.contact, "the session was closed on request");
+        self.running.core().end(&self.connection, "the session was closed on request");
     }
 
     /// Waits until the session ends, and says why it did. Dropping the future changes nothing.
     pub async fn closed(&self) -> Error {
-        self.contact.ended().await
+        self.connection.ended().await
     }
 }
 
 impl PartialEq for Peer {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.contact, &other.contact)
+        Arc::ptr_eq(&self.connection, &other.connection)
     }
 }
 

@@ -142,3 +142,28 @@ async fn a_lane_asked_for_by_name_fails_over_among_its_own_rails_only() {
     let outcome = b.peer.receive(HandoffId(2), b.pool.try_reserve(1).unwrap(), deadline).await;
     assert!(matches!(outcome, Err(Error::Deadline { .. })));
 }
+
+/// It has the standby's name.
+struct BrokenQuic;
+
+impl Transport for BrokenQuic {
+    fn name(&self) -> &str {
+        "quic"
+    }
+
+    fn probe(&self) -> Result<String, transport::Error> {
+        Err(transport::Error::Unavailable("it is broken".into()))
+    }
+
+    fn open<'a>(&'a self, _: &'a mut Setup) -> BoxFuture<'a, Result<Box<dyn Lane>, transport::Error>> {
+        Box::pin(async { Err(self.probe().unwrap_err()) })
+    }
+}
+
+#[tokio::test]
+async fn a_standby_that_does_not_open_is_named_with_its_cause() {
+    let (a, b) = pair(options("auto").with_transport(Switched::default()).with_transport(BrokenQuic), 1).await;
+    for told in [a.peer.describe(), b.peer.describe()] {
+        assert!(told.contains("not quic as a standby: ") && told.ends_with("it is broken"), "{told}");
+    }
+}

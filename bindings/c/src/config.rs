@@ -68,8 +68,12 @@ pub(crate) unsafe fn tensor(
 ) -> Result<Tensor> {
     // SAFETY: the caller vouches for both.
     let [shape, strides] = unsafe { [array(shape, axes, "shape"), array(strides, axes, "strides")] };
-    let device = u32::try_from(device).map_or(Device::Host, Device::Cuda);
+    let device = device_of(device);
     Ok(Tensor { address: data as usize, device, shape: shape?.to_vec(), strides: strides.ok().map(Vec::from) })
+}
+
+pub(crate) fn device_of(number: i32) -> Device {
+    u32::try_from(number).map_or(Device::Host, Device::Cuda)
 }
 
 /// Fabrics that were made from it go on.

@@ -10,6 +10,7 @@ use kvfabric_handles::{Location, Node, Remote, Result, To};
 
 use crate::{
     boundary::{array, free, give, given, text},
+    config::device_of,
     kvf_config, kvf_operation, kvf_status,
     status::guard,
 };
@@ -44,6 +45,13 @@ pub struct kvf_sequence {
     pub tokens: usize,
 }
 
+impl kvf_fabric {
+    fn of(node: Node) -> Result<Self> {
+        let address = node.address()?.and_then(|address| CString::new(address.to_string()).ok());
+        Ok(Self(node, address))
+    }
+}
+
 impl kvf_peers {
     fn tell(&self, say: fn(&Peer, HandoffId, &str), id: kvf_id, reason: &str) -> Result<()> {
         self.remotes.iter().try_for_each(|remote| remote.peer().map(|peer| say(&peer, HandoffId(id.whole()), reason)))
@@ -57,23 +65,41 @@ impl kvf_id {
 }
 
 impl kvf_sequence {
-    /// The table must be valid for `'a`.
-    pub(crate) unsafe fn read<'a>(self, cached: usize) -> Result<Location<'a>> {
+    /// The table must be valid for `'a`. Its first `skipped` pages are left out.
+    pub(crate) unsafe fn read<'a>(self, cached: usize, skipped: usize) -> Result<Location<'a>> {
         // SAFETY: the caller vouches for the table.
         let pages = unsafe { array(self.pages, self.page_count, "pages")? };
-        Ok(Location::Sequence { pages, tokens: self.tokens, cached })
+        Ok(Location::Sequence { pages: pages.get(skipped..).unwrap_or_default(), tokens: self.tokens, cached })
     }
 }
 
 /// Starts the fabric's threads, and listens if the configuration says so.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_fabric_new(config: Option<&kvf_config>, out: Option<&mut *mut kvf_fabric>) -> kvf_status {
-    give(out, || {
-        // SAFETY: the caller promised the tensors until `kvf_fabric_free`, which closes the node.
-        let node = unsafe { given(config, "config")?.0.start(())? };
-        let address = node.address()?.and_then(|address| CString::new(address.to_string()).ok());
-        Ok(kvf_fabric(node, address))
-    })
+    // SAFETY: the caller promised the tensors until `kvf_fabric_free`, which closes the node.
+    give(out, || kvf_fabric::of(unsafe { given(config, "config")?.0.start(())? }))
+}
+
+/// Like kvf_fabric_new, with no tensors, for batch writes between regions on `device`. It meets only fabrics of its kind.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_fabric_for_regions(
+    config: Option<&kvf_config>,
+    device: i32,
+    out: Option<&mut *mut kvf_fabric>,
+) -> kvf_status {
+    give(out, || kvf_fabric::of(given(config, "config")?.0.start_for_regions(device_of(device))?))
+}
+
+/// Adds the tensors of `config`, which must have the shape of the fabric's own, with any number of pages. It returns once
+/// the lanes reach them. The result has the same peers, and freeing it takes only these tensors out.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvf_fabric_add_cache(
+    fabric: Option<&kvf_fabric>,
+    config: Option<&kvf_config>,
+    out: Option<&mut *mut kvf_fabric>,
+) -> kvf_status {
+    // SAFETY: the caller promised the tensors until `kvf_fabric_free`, which closes the node.
+    give(out, || kvf_fabric::of(unsafe { given(fabric, "fabric")?.0.add_cache(&given(config, "config")?.0, ())? }))
 }
 
 /// The "host:port" at which peers reach it, for as long as it lives, or null if it only dials.
@@ -160,7 +186,7 @@ pub unsafe extern "C" fn kvf_send(
 ) -> kvf_status {
     give(out, || {
         // SAFETY: the caller vouches for the table during this call.
-        let (sequence, to) = (unsafe { sequence.read(0)? }, to.map(|peers| To::Ranks(&peers.remotes)));
+        let (sequence, to) = (unsafe { sequence.read(0, 0)? }, to.map(|peers| To::Ranks(&peers.remotes)));
         given(fabric, "fabric")?.0.send(to, id.whole(), sequence, timeout_s).map(kvf_operation)
     })
 }
@@ -178,7 +204,7 @@ pub unsafe extern "C" fn kvf_receive(
 ) -> kvf_status {
     give(out, || {
         // SAFETY: the caller vouches for the table during this call.
-        let (sequence, from) = (unsafe { sequence.read(cached)? }, To::Ranks(&given(from, "from")?.remotes));
+        let (sequence, from) = (unsafe { sequence.read(cached, 0)? }, To::Ranks(&given(from, "from")?.remotes));
         given(fabric, "fabric")?.0.receive(from, id.whole(), sequence, timeout_s).map(kvf_operation)
     })
 }

@@ -62,17 +62,17 @@ pub struct kvf_table {
     pub spare_at_end: usize,
 }
 
-/// The tables and their pages must be valid during the call.
-unsafe fn location(tables: *const kvf_table, count: usize) -> Result<Location<'static>> {
-    let read = |table: &kvf_table| {
+/// The tables and their pages must be valid during the call. Each is read without its `skipped` leading pages.
+unsafe fn location(tables: *const kvf_table, count: usize, skipped: &[usize]) -> Result<Location<'static>> {
+    let read = |(group, table): (usize, &kvf_table)| {
         // SAFETY: the caller vouches for the pages.
         let pages = unsafe { array(table.pages, table.page_count, "pages")? };
         let needed = table.start.saturating_add(table.spare_at_start)..table.tokens.saturating_sub(table.spare_at_end);
-        let pages = Vec::from_iter(pages.iter().copied().map(PageId));
+        let pages = Vec::from_iter(pages.iter().skip(skipped.get(group).copied().unwrap_or(0)).copied().map(PageId));
         Ok(Table::new(pages, table.tokens).with_start(table.start).with_needed(needed))
     };
     // SAFETY: the caller vouches for `count` tables.
-    unsafe { array(tables, count, "tables")? }.iter().map(read).collect::<Result<_>>().map(Location::Tables)
+    unsafe { array(tables, count, "tables")? }.iter().enumerate().map(read).collect::<Result<_>>().map(Location::Tables)
 }
 
 fn last_group(config: Option<&mut kvf_config>) -> Result<&mut GroupTensors> {
@@ -152,7 +152,7 @@ pub unsafe extern "C" fn kvf_send_state(
 ) -> kvf_status {
     give(out, || {
         // SAFETY: the caller vouches for the tables.
-        let location = unsafe { location(tables, count)? };
+        let location = unsafe { location(tables, count, &[])? };
         let to = to.map(|peers| To::Ranks(&peers.remotes));
         given(fabric, "fabric")?.0.send(to, id.whole(), location, timeout_s).map(kvf_operation)
     })
@@ -165,8 +165,12 @@ pub unsafe extern "C" fn kvf_extend_state(
     tables: *const kvf_table,
     count: usize,
 ) -> kvf_status {
-    // SAFETY: the caller vouches for the tables.
-    guard(|| given(send, "send")?.0.extend(unsafe { location(tables, count)? }))
+    guard(|| {
+        let send = &given(send, "send")?.0;
+        let skipped = send.pages_to_skip();
+        // SAFETY: the caller vouches for the tables.
+        send.extend(unsafe { location(tables, count, &skipped)? }, &skipped)
+    })
 }
 
 /// Like kvf_receive, with a table for each of the `count` groups. It fails unless the sender has all that they need.
@@ -182,7 +186,7 @@ pub unsafe extern "C" fn kvf_receive_state(
 ) -> kvf_status {
     give(out, || {
         // SAFETY: the caller vouches for the tables.
-        let location = unsafe { location(tables, count)? };
+        let location = unsafe { location(tables, count, &[])? };
         let from = To::Ranks(&given(from, "from")?.remotes);
         given(fabric, "fabric")?.0.receive(from, id.whole(), location, timeout_s).map(kvf_operation)
     })

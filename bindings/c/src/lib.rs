@@ -8,12 +8,16 @@ mod config;
 mod fabric;
 mod groups;
 mod operation;
+mod queue;
 mod rails;
+mod regions;
 mod status;
 
 pub use config::*;
 pub use fabric::*;
 pub use groups::*;
 pub use operation::*;
+pub use queue::*;
 pub use rails::*;
+pub use regions::*;
 pub use status::*;

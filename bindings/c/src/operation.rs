@@ -18,7 +18,7 @@ use crate::{
 /// For kvf_release: all of the sequence's tokens.
 pub const KVF_ALL_TOKENS: usize = 4_294_967_295;
 
-/// A send, a receive or a meeting. It goes on whether or not it is waited for.
+/// A send, a receive, a batch write or a meeting. It goes on whether or not it is waited for.
 pub struct kvf_operation(pub(crate) Operation);
 
 /// Lets the positions before `end` of `layer` go: they are written, and will not be again. It returns at once.
@@ -39,8 +39,12 @@ pub unsafe extern "C" fn kvf_release(
 /// Lengthens a send to `sequence`, whose table must start with the one that it has.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvf_extend(send: Option<&kvf_operation>, sequence: kvf_sequence) -> kvf_status {
-    // SAFETY: the caller vouches for the table during this call.
-    guard(|| given(send, "send")?.0.extend(unsafe { sequence.read(0)? }))
+    guard(|| {
+        let send = &given(send, "send")?.0;
+        let skipped = send.pages_to_skip();
+        // SAFETY: the caller vouches for the table during this call.
+        send.extend(unsafe { sequence.read(0, skipped.first().copied().unwrap_or(0))? }, &skipped)
+    })
 }
 
 /// Releases what is left, as kvf_release does, and sends a note of up to 64 KiB along. It returns at once.
@@ -58,11 +62,20 @@ pub unsafe extern "C" fn kvf_commit(
 /// How the operation ended, or KVF_PENDING if it has not within `timeout_s`. 0 polls, and a negative one never passes.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvf_wait(operation: Option<&kvf_operation>, timeout_s: f64) -> kvf_status {
-    let (timeout, mut pending) = (Duration::try_from_secs_f64(timeout_s).unwrap_or(Duration::MAX), false);
-    let status = guard(|| {
-        pending = given(operation, "operation")?.0.wait(timeout).transpose()?.is_none();
-        Ok(())
-    });
+    within(timeout_s, |timeout| Ok(given(operation, "operation")?.0.wait(timeout).transpose()?.is_some()))
+}
+
+/// Like kvf_wait, but it keeps the core busy and moves slices meanwhile, which spares a short hand-off its wake-ups.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvf_spin(operation: Option<&kvf_operation>, timeout_s: f64) -> kvf_status {
+    within(timeout_s, |timeout| Ok(given(operation, "operation")?.0.spin(timeout).transpose()?.is_some()))
+}
+
+/// `wait` returns whether what it waited for has come.
+pub(crate) fn within(timeout_s: f64, wait: impl FnOnce(Duration) -> Result<bool>) -> kvf_status {
+    let timeout = Duration::try_from_secs_f64(timeout_s).unwrap_or(Duration::MAX);
+    let mut pending = false;
+    let status = guard(|| wait(timeout).map(|has_come| pending = !has_come));
     if pending { kvf_status::KVF_PENDING } else { status }
 }
 

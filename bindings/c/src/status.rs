@@ -15,7 +15,7 @@ use kvfabric_handles::{Failure, Kind, Result};
 pub enum kvf_status {
     /// Success.
     KVF_OK = 0,
-    /// Only from kvf_wait: the operation goes on.
+    /// Only from a wait: what it waited for goes on.
     KVF_PENDING = 1,
     /// An argument or a setting cannot work.
     KVF_ARGUMENT = 2,

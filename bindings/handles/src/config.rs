@@ -8,7 +8,8 @@ use kvfabric::{
 };
 
 use crate::{
-    Failure, GroupTensors, Kind, Node, Result, Tensor, formats, memory,
+    Failure, GroupTensors, Kind, Node, Result, Tensor, formats,
+    memory::CallersMemory,
     settings::{FLAG, Settings, WHOLE},
     tensors,
 };
@@ -37,8 +38,24 @@ impl Config {
     /// not give two hand-offs the same memory to write.
     pub unsafe fn start(&self, owner: impl Any + Send + Sync) -> Result<Node> {
         // SAFETY: the caller vouches for the tensors.
-        let cache = unsafe { if self.groups.is_empty() { self.pool(owner)?.into() } else { self.cache(owner)? } };
+        let cache = unsafe { self.read(owner)? };
         Ok(Node::new(Fabric::with_cache(cache, self.settings.options()?)?))
+    }
+
+    /// Starts a node with no cache, for batch writes alone.
+    pub fn start_for_regions(&self, device: Device) -> Result<Node> {
+        if !(self.tensors.is_empty() && self.groups.is_empty()) {
+            return Err(Kind::Argument.because("a fabric for regions has no tensors; register them once it runs"));
+        }
+        Ok(Node::new(Fabric::for_regions(device, self.settings.options()?)?))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`start`](Self::start).
+    pub(crate) unsafe fn read(&self, owner: impl Any + Send + Sync) -> Result<Cache> {
+        // SAFETY: the caller vouches for the tensors.
+        unsafe { if self.groups.is_empty() { self.pool(owner).map(Cache::from) } else { self.cache(owner) } }
     }
 
     /// # Safety
@@ -55,12 +72,9 @@ impl Config {
         layout.first_head = settings.get("first_head", WHOLE)?.unwrap_or(0);
         layout.validate()?;
         let segments = placement.segments(&layout, pages).map_err(unfit)?;
-        let pool = match memory::around(&segments).filter(|_| device == Device::Host) {
-            Some(memory) => Pool::place(layout, pages, placement, memory),
-            // SAFETY: the caller vouches for the tensors, which are all that the segments reach.
-            None => Pool::place(layout, pages, placement, unsafe { Borrowed::new(device, segments, owner) }),
-        };
-        pool.map_err(unfit)
+        // SAFETY: the caller vouches for the tensors, which are all that the segments reach.
+        let memory = CallersMemory::around(unsafe { Borrowed::new(device, segments, owner) });
+        Pool::place(layout, pages, placement, memory).map_err(unfit)
     }
 
     /// # Safety
@@ -85,13 +99,7 @@ impl Config {
         }
         let segments = Cache::segments(&groups).map_err(unfit)?;
         // SAFETY: the caller vouches for the tensors, which are all that the segments reach, and for their overlaps.
-        let cache = unsafe {
-            match memory::around(&segments).filter(|_| device == Device::Host) {
-                Some(memory) => Cache::place(groups, memory),
-                None => Cache::place(groups, Borrowed::new(device, segments, owner)),
-            }
-        };
-        cache.map_err(unfit)
+        unsafe { Cache::place(groups, CallersMemory::around(Borrowed::new(device, segments, owner))) }.map_err(unfit)
     }
 }
 

@@ -1,6 +1,7 @@
 //! A fabric and its peers, which can be closed while handles to them remain.
 
 use std::{
+    any::Any,
     net::SocketAddr,
     pin::pin,
     sync::{Arc, Weak},
@@ -8,17 +9,32 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvfabric::{Cache, Fabric, HandoffId, Layout, Peer, Table, pool::PageId};
+use kvfabric::{Cache, Fabric, HandoffId, Layout, Peer, Table, WriteRange, pool::PageId};
 use parking_lot::Mutex;
+use pollster::block_on;
 
-use crate::{Kind, Operation, Outcome, Result, address::resolve, operation::Work, slot::Slot};
+use crate::{
+    Config, Extents, Fence, Kind, Operation, Outcome, Region, Result, address::resolve, operation::Work, slot::Slot,
+};
 
 const LONGEST_TIMEOUT_S: f64 = 7.0 * 24.0 * 3600.0;
 
-/// A fabric over the caller's tensors.
-pub struct Node {
-    fabric: Slot<Fabric>,
+/// One cache of a fabric, over the caller's tensors. Dropping the one that started the fabric leaves what is under
+/// way to go on. Dropping one that was added does too, and starts nothing new in its cache.
+pub struct Node(Arc<Shared>);
+
+struct Shared {
+    open: Slot<Open>,
     members: Arc<Members>,
+    /// Those of the node that started the fabric. It keeps the peers, which serve every cache.
+    root: Arc<Members>,
+}
+
+struct Open {
+    fabric: Fabric,
+    cache: Cache,
+    /// For a cache that was added.
+    region: Option<kvfabric::Region>,
 }
 
 /// A peer.
@@ -94,19 +110,72 @@ impl Members {
     }
 }
 
+impl Member for Shared {
+    fn close(&self) {
+        let Some(Open { fabric, cache, region }) = self.open.take() else { return };
+        let next = || self.members.0.lock().pop();
+        while let Some(member) = next() {
+            member.upgrade().inspect(|member| member.close());
+        }
+        region.map(kvfabric::Region::close).into_iter().for_each(block_on);
+        drop((cache, fabric));
+    }
+}
+
 impl Node {
     pub(crate) fn new(fabric: Fabric) -> Self {
-        Self { fabric: Slot::new(fabric), members: Arc::default() }
+        let members = Arc::<Members>::default();
+        let open = Slot::new(Open { cache: fabric.cache().clone(), fabric, region: None });
+        Self(Arc::new(Shared { open, root: members.clone(), members }))
     }
 
     /// Where peers reach it.
     pub fn address(&self) -> Result<Option<SocketAddr>> {
-        self.fabric.with(|fabric| Ok(fabric.address()))
+        self.0.open.with(|open| Ok(open.fabric.address()))
     }
 
     /// What was read from the tensors, and their page count, unless they came in groups.
     pub fn layout(&self) -> Result<Option<(Layout, usize)>> {
-        self.fabric.with(|fabric| Ok(fabric.cache().pool().map(|pool| (*pool.layout(), pool.page_count()))))
+        self.0.open.with(|open| Ok(open.cache.pool().map(|pool| (*pool.layout(), pool.page_count()))))
+    }
+
+    /// A node for more tensors of the same shape, with the same peers. It waits until the lanes reach them.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Config::start`].
+    pub unsafe fn add_cache(&self, config: &Config, owner: impl Any + Send + Sync) -> Result<Self> {
+        // SAFETY: the caller vouches for the tensors.
+        let cache = unsafe { config.read(owner)? };
+        let fabric = self.fabric()?;
+        let region = Some(block_on(fabric.add_cache(cache.clone()))?);
+        let open = Slot::new(Open { fabric, cache, region });
+        let added = Shared { open, members: Arc::default(), root: self.0.root.clone() };
+        self.adopt(added, &self.0.root).map(Self)
+    }
+
+    /// It waits until the lanes reach the memory. `owner` is dropped once nothing can touch that any more.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay readable and writable for as long as `owner` lives, and peers may write any of it.
+    pub unsafe fn register(&self, extents: Extents, owner: impl Any + Send + Sync) -> Result<Region> {
+        let fabric = self.fabric()?;
+        // SAFETY: the caller vouches for the memory, and for what peers write to it.
+        let region = block_on(unsafe { fabric.register(extents.into_memory(owner)?) })?;
+        self.adopt(Slot::new(region), &self.0.members).map(Region)
+    }
+
+    /// Lets peers write under `id`.
+    pub fn admit_writes(&self, id: u128) -> Result<Fence> {
+        let fence = self.fabric()?.admit_writes(HandoffId(id))?;
+        self.adopt(Slot::new(fence), &self.0.members).map(Fence)
+    }
+
+    /// Starts a batch write.
+    pub fn write(&self, to: &Remote, id: u128, ranges: &[WriteRange], timeout_s: f64) -> Result<Operation> {
+        let deadline = deadline(timeout_s)?;
+        self.start(|_| Ok(Work::Committed(to.peer()?.write(HandoffId(id), ranges, deadline))))
     }
 
     /// Dials `host:port`. Looking up a name blocks.
@@ -129,22 +198,25 @@ impl Node {
     /// With no other side, it is an offer. Nothing is released yet.
     pub fn send(&self, to: Option<To>, id: u128, location: Location, timeout_s: f64) -> Result<Operation> {
         let deadline = deadline(timeout_s)?;
-        self.start(|fabric| {
-            let cache = fabric.cache();
+        self.start(|Open { fabric, cache, .. }| {
             let state = cache.claim_to_send(location.tables(cache)?)?;
             let sending = match to {
-                None => fabric.offer_state(HandoffId(id), &state, deadline)?,
-                Some(to) => fabric.send_state(&to.peers()?, HandoffId(id), &state, deadline)?,
+                None => fabric.offer_state(HandoffId(id), &state, deadline),
+                Some(to) => fabric.send_state(&to.peers()?, HandoffId(id), &state, deadline),
             };
-            Ok(Work::Open(sending, cache.clone()))
+            match sending {
+                // Whether the receiver gave up a moment before or after, the caller hears of it in its wait.
+                Err(declined @ kvfabric::Error::Declined { .. }) => Ok(Work::Ended(Err(declined.into()))),
+                sending => Ok(Work::Open(sending?, cache.clone())),
+            }
         })
     }
 
     /// What lies before each table's start is left as it is.
     pub fn receive(&self, from: To, id: u128, location: Location, timeout_s: f64) -> Result<Operation> {
         let deadline = deadline(timeout_s)?;
-        self.start(|fabric| {
-            let state = fabric.cache().claim(location.tables(fabric.cache())?)?;
+        self.start(|Open { fabric, cache, .. }| {
+            let state = cache.claim(location.tables(cache)?)?;
             let peers = from.peers()?;
             Ok(Work::Receiving(match from {
                 To::Peer(_) => peers[0].receive_state(HandoffId(id), state, deadline),
@@ -153,31 +225,42 @@ impl Node {
         })
     }
 
-    /// Cancels what is under way, leaves the peers, and lets the tensors go. It waits up to three seconds for a peer.
+    /// Cancels what is under way, and lets the tensors go. The node that started the fabric also closes those that were
+    /// added, and leaves the peers, for which it waits up to three seconds.
     pub fn close(&self) {
-        let Some(fabric) = self.fabric.take() else { return };
-        let next = || self.members.0.lock().pop();
-        while let Some(member) = next() {
-            member.upgrade().inspect(|member| member.close());
-        }
-        drop(fabric);
+        self.0.close();
+    }
+
+    fn fabric(&self) -> Result<Fabric> {
+        self.0.open.with(|open| Ok(open.fabric.clone()))
+    }
+
+    /// Has `members` close something with themselves, or closes it now if this node was closed meanwhile.
+    fn adopt<M: Member + 'static>(&self, member: M, members: &Members) -> Result<Arc<M>> {
+        let member = Arc::new(member);
+        let adopted = self.0.open.with(|_| {
+            members.add(Arc::downgrade(&member) as _);
+            Ok(())
+        });
+        adopted.inspect_err(|_| member.close()).map(|()| member)
     }
 
     fn meet<F>(&self, meeting: impl FnOnce(Fabric) -> F) -> Result<Operation>
     where
         F: Future<Output = std::result::Result<Vec<Peer>, kvfabric::Error>> + Send + 'static,
     {
-        self.start(|fabric| {
-            let (meeting, members) = (meeting(fabric.clone()), self.members.clone());
+        self.start(|open| {
+            let meeting = meeting(open.fabric.clone());
+            let members = self.0.root.clone();
             Ok(Work::Meeting(Box::pin(async move { Ok(members.adopt(meeting.await?)) })))
         })
     }
 
     /// Under the fabric's lock, so that a close misses no operation.
-    fn start(&self, work: impl FnOnce(&Fabric) -> Result<Work>) -> Result<Operation> {
-        self.fabric.with(|fabric| {
-            let operation = Operation::new(work(fabric)?);
-            self.members.add(operation.member());
+    fn start(&self, work: impl FnOnce(&Open) -> Result<Work>) -> Result<Operation> {
+        self.0.open.with(|open| {
+            let operation = Operation::new(work(open)?);
+            self.0.members.add(operation.member());
             Ok(operation)
         })
     }

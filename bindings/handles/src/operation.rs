@@ -2,8 +2,9 @@
 
 use std::{
     ffi::c_void,
+    future::poll_fn,
     mem,
-    pin::Pin,
+    pin::{Pin, pin},
     sync::{Arc, Weak},
     task::{Context, Poll, Wake, Waker},
     time::{Duration, Instant},
@@ -12,12 +13,15 @@ use std::{
 use kvfabric::{
     Cache, Device, Pending, Received, Report, Sending, State,
     cuda::{Event, Gpu, Stream},
+    pool::Tail,
+    transport::work_until,
 };
 
-use crate::{Bell, Failure, Kind, Location, Remote, Result, node::Member, signal::Signal, slot::Slot};
+use crate::{Failure, Kind, Location, Remote, Result, node::Member, signal::Signal, slot::Slot};
 
-/// A send that fails before its commit wakes nobody, so a wait looks this often.
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+/// An extension repeats the whole table, and only this many of its known pages are compared, so that it costs no more
+/// than what it adds.
+const PAGES_COMPARED: usize = 64;
 
 /// What an operation ends with.
 #[derive(Clone)]
@@ -69,9 +73,22 @@ impl Operation {
         self.0.wait(timeout)
     }
 
-    /// Rings `bell` from now on whenever a poll may give something new.
-    pub fn watch(&self, bell: &Bell) -> Result<()> {
-        self.0.work.lock().map(|_| self.0.signal.add(bell))
+    /// Like [`wait`](Self::wait), but it never sleeps, and moves slices meanwhile.
+    pub fn spin(&self, timeout: Duration) -> Option<Result<Outcome>> {
+        let began = Instant::now();
+        work_until(|| self.poll().map(Some).or((began.elapsed() >= timeout).then_some(None)))
+    }
+
+    /// It does not keep the operation.
+    pub(crate) fn ended(&self) -> impl Future<Output = ()> + Send + use<> {
+        let shared = Arc::downgrade(&self.0);
+        poll_fn(move |context| {
+            let Some(shared) = shared.upgrade().filter(|shared| shared.work.lock().is_ok()) else {
+                return Poll::Ready(());
+            };
+            shared.signal.pass_on_to(context.waker());
+            if shared.poll().is_some() { Poll::Ready(()) } else { Poll::Pending }
+        })
     }
 
     /// Returns once the pages have been let go, which never depends on the peer.
@@ -99,9 +116,19 @@ impl Operation {
         })
     }
 
-    /// Lengthens a send.
-    pub fn extend(&self, location: Location) -> Result<()> {
-        self.while_open(|sending, cache| Ok(sending.extend_state(&cache.claim_to_send(location.tables(cache)?)?)?))
+    /// For each group of a send, how many leading pages an [extension](Self::extend) may leave out.
+    pub fn pages_to_skip(&self) -> Vec<usize> {
+        let counts =
+            self.0.work.with(|work| Ok(if let Work::Open(sending, _) = work { sending.page_counts() } else { None }));
+        counts.into_iter().flatten().flatten().map(|known| known.saturating_sub(PAGES_COMPARED)).collect()
+    }
+
+    /// Lengthens a send. Each table comes without as many leading pages as `skipped` says.
+    pub fn extend(&self, location: Location, skipped: &[usize]) -> Result<()> {
+        self.while_open(|sending, cache| {
+            let tail = |(group, table)| Tail { skipped: skipped.get(group).copied().unwrap_or(0), table };
+            Ok(sending.extend_claiming(location.tables(cache)?.into_iter().enumerate().map(tail).collect())?)
+        })
     }
 
     /// Releases the rest, and commits.
@@ -161,7 +188,7 @@ impl Shared {
             }
             let seen = self.signal.count();
             match (self.poll(), timeout.saturating_sub(began.elapsed())) {
-                (None, left) if !left.is_zero() => self.signal.sleep(seen, left.min(LOOK_EVERY)),
+                (None, left) if !left.is_zero() => self.signal.sleep(seen, left),
                 (outcome, _) => return outcome,
             }
         }
@@ -214,16 +241,14 @@ impl Work {
     }
 
     fn poll(&mut self, waker: &Waker) -> Option<Result<Outcome>> {
-        self.replace(|work| match work {
-            // Only its commit says why it failed.
-            Self::Open(sending, _) if sending.has_failed() => {
-                let pending = sending.commit();
-                Self::Cancelling(Box::pin(async { Ok(Outcome::Handoff(Arc::new((pending.await?, Vec::new())))) }))
-            }
-            other => other,
-        });
-        let (context, handoff) =
-            (&mut Context::from_waker(waker), |report, note| Outcome::Handoff(Arc::new((report, note))));
+        let context = &mut Context::from_waker(waker);
+        let has_failed =
+            if let Self::Open(sending, _) = self { pin!(sending.failed()).poll(context).is_ready() } else { false };
+        if has_failed {
+            // Only its commit says why.
+            self.commit(&[]);
+        }
+        let handoff = |report, note| Outcome::Handoff(Arc::new((report, note)));
         let polled = match self {
             Self::Open(..) => Poll::Pending,
             Self::Committed(pending) => Pin::new(pending).poll(context).map(|end| Ok(handoff(end?, Vec::new()))),

@@ -7,10 +7,12 @@ A model that keeps more than K and V of one shape describes its cache as `Group`
 """
 
 from ._cache import Group, Plane, Stripe, Table
+from ._completions import Completions
 from ._fabric import Fabric
 from ._native import VERSION
 from ._peer import Layout, Peer, Rail
 from ._pending import Pending, Report, Sending
+from ._regions import Fence, Region, Segment
 from ._tensors import allocate
 from .errors import (
     AbortedError,
@@ -30,9 +32,11 @@ __all__ = [
     "AbortedError",
     "ArgumentError",
     "ClosedError",
+    "Completions",
     "DeadlineError",
     "Error",
     "Fabric",
+    "Fence",
     "Group",
     "Layout",
     "MismatchError",
@@ -42,8 +46,10 @@ __all__ = [
     "Pending",
     "Plane",
     "Rail",
+    "Region",
     "Report",
     "ResourceError",
+    "Segment",
     "Sending",
     "Stripe",
     "Table",

@@ -1,9 +1,10 @@
 """From what callers pass to what the native module takes."""
 
 import hashlib
+import itertools
 import operator
 from collections.abc import Iterable
-from typing import Protocol, SupportsIndex
+from typing import Any, Protocol, SupportsIndex, cast
 
 from .errors import ArgumentError, Error, PageError
 
@@ -36,8 +37,16 @@ def count(name: str, value: int) -> int:
     return value
 
 
-def table(pages: Iterable[SupportsIndex]) -> list[int]:
-    ids = list(map(operator.index, pages.tolist() if hasattr(pages, "tolist") else pages))
+def numbers(given: Iterable[SupportsIndex]) -> list[int]:
+    return list(map(operator.index, given.tolist() if hasattr(given, "tolist") else given))
+
+
+def table(pages: Iterable[SupportsIndex], skipped: int = 0) -> list[int]:
+    """Without its first `skipped` pages."""
+    if skipped:
+        can_slice = isinstance(pages, list | tuple | range) or hasattr(pages, "tolist")
+        pages = cast(Any, pages)[skipped:] if can_slice else itertools.islice(pages, skipped, None)
+    ids = numbers(pages)
     for page in (min(ids), max(ids)) if ids else ():
         if not 0 <= page < 1 << 32:
             raise PageError(f"page {page} is out of range")

@@ -1,6 +1,6 @@
 """A cache of several groups: how a caller describes it, and says where a request lies in it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
@@ -154,25 +154,26 @@ class Names:
             raise ArgumentError(f"there is no layer named {layer!r}")
         return self.layers[layer]
 
-    def to_send(self, pages: Pages, tokens: int) -> Location:
-        """A group that is left out has no pages yet."""
+    def to_send(self, pages: Pages, tokens: int, skipped: Sequence[int] = ()) -> Location:
+        """A group that is left out has no pages yet. Each group's first `skipped` pages are not read."""
         if isinstance(pages, Mapping):
             pages = {name: Table([], tokens=0) for name in self.groups} | dict(pages)
-        return self.to_receive(pages, tokens, 0)
+        return self.to_receive(pages, tokens, 0, skipped)
 
-    def to_receive(self, pages: Pages, tokens: int, cached: int) -> Location:
+    def to_receive(self, pages: Pages, tokens: int, cached: int, skipped: Sequence[int] = ()) -> Location:
+        skipped = skipped or [0] * len(self.groups)
         count("tokens", tokens)
         count("cached", cached)
         if isinstance(pages, Table):
             raise ArgumentError(f"a Table needs its group's name; give a dict such as {{{self.groups[0]!r}: table}}")
         if not isinstance(pages, Mapping):
-            return table(pages), tokens, cached
+            return table(pages, skipped[0]), tokens, cached
         if set(pages) != set(self.groups):
             raise ArgumentError(f"there are pages for {list(pages)}, but the groups are {self.groups}")
-        return [row_of(pages[name], tokens, cached) for name in self.groups]
+        return [row_of(pages[name], tokens, cached, skip) for name, skip in zip(self.groups, skipped, strict=True)]
 
 
-def row_of(pages: Iterable[SupportsIndex] | Table, tokens: int, cached: int) -> Row:
+def row_of(pages: Iterable[SupportsIndex] | Table, tokens: int, cached: int, skipped: int) -> Row:
     given = pages if isinstance(pages, Table) else Table(pages)
     if not isinstance(given.pages, Iterable):
         raise ArgumentError(f"a group's pages are {given.pages!r}, but must be a list, also for one slot")
@@ -182,6 +183,5 @@ def row_of(pages: Iterable[SupportsIndex] | Table, tokens: int, cached: int) -> 
     start = min(cached, end) if given.start is None else count("a table's start", given.start)
     if given.tokens is None and cached > tokens:
         raise ArgumentError(f"cached is {cached}, but there are only {tokens} tokens")
-    if given.needed is None:
-        return table(given.pages), end, start, None
-    return table(given.pages), end, start, (count("needed", given.needed.start), count("needed", given.needed.stop))
+    needed = None if given.needed is None else (count("needed", given.needed.start), count("needed", given.needed.stop))
+    return table(given.pages, skipped), end, start, needed

@@ -1,15 +1,19 @@
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, SupportsIndex
 
 from . import _native
 from ._arguments import handoff_id, with_own_id
 from ._cache import Names, Pages, export_groups
 from ._peer import Layout, Peer, layout_of
-from ._pending import Pending, Report, Sending, report_of
+from ._pending import Pending, Report, Sending, report_of, report_of_write
+from ._regions import Fence, Region, columns_of, ordinal, pieces_of
 from ._tensors import Registration
 from .errors import ArgumentError, Error
+
+# An added cache takes them from the first.
+SHAPE_SETTINGS = ("axes", "dtype", "first_layer", "first_head")
 
 
 class Fabric:
@@ -39,7 +43,7 @@ class Fabric:
         stall_timeout: The seconds that a rail may land nothing before another takes over, 1 by default.
         link_gbps: Paces what this side sends.
         coding: ``auto`` (lossless, while the link is slow), ``off``, ``lossless``, or the lossy ``fp8``.
-        streams: The streams of tcp, or the copying threads of shm.
+        streams: The streams of tcp, or how many threads of shm may copy for one peer.
         tcp_port: The listener's port for the tcp lane, for a firewall's sake.
         tcp_rails: Addresses of this host, each a rail to the address at the same place in the peer's list.
         rdma_devices: The rails of the rdma lane, such as "mlx5_0" or "mlx5_0:1", paired in the same way.
@@ -84,17 +88,67 @@ class Fabric:
         # Every keyword is a setting of the same name.
         given = dict(locals())
         del given["self"], given["cache"]
-        self._registration = Registration()
-        if isinstance(cache, Mapping):
-            self._node = _native.Node([], export_groups(cache, self._registration), as_settings(given))
-        else:
-            tensors, given["paired"] = self._registration.export_layers(cache)
-            self._node = _native.Node(tensors, [], as_settings(given))
-        self._names = Names(cache if isinstance(cache, Mapping) else None)
-        self.address = self._node.address()
-        if pool := self._node.layout():
-            self.layout = layout_of(pool[0])
-            self.pages = pool[1]
+        self._shape = {name: given[name] for name in SHAPE_SETTINGS}
+        self._start(_native.Node, cache, given)
+
+    @classmethod
+    def for_regions(cls, *, model: str, device: int | None = None, **settings: Any) -> "Fabric":
+        """A fabric with no cache, for batch writes on the host or on a CUDA `device`. It meets only its own kind.
+
+        The settings are those of the constructor that may come from the environment.
+        """
+        fabric = cls.__new__(cls)
+        fabric._shape = {}
+        fabric._registration = Registration()
+        fabric._names = Names(None)
+        fabric._node = _native.Node.for_regions(ordinal(device), as_settings(settings | {"model": model}))
+        fabric.address = fabric._node.address()
+        return fabric
+
+    def add_cache(self, cache: Any) -> "Fabric":
+        """Adds tensors of the same shape as this fabric's own, with any number of pages, while hand-offs run.
+
+        The result is a fabric over them with the same peers. Closing it takes only those tensors out. To grow a cache,
+        add the larger view of it, and close the smaller one when its hand-offs have ended.
+        """
+        added = Fabric.__new__(Fabric)
+        added._shape = self._shape
+        added._start(self._node.add_cache, cache, dict(self._shape))
+        return added
+
+    def register(self, memory: Any) -> Region:
+        """Lets batches be written from and into a dense tensor, a `Segment`, or a list of them, by all peers.
+
+        It returns once the lanes reach the memory. While a fence is open, a peer may write any of it.
+        """
+        return Region(self._node.register(pieces_of(memory)))
+
+    def admit_writes(self, id: int | str) -> Fence:
+        """Lets peers `write` into this fabric's regions under `id`, until the fence is closed or dropped."""
+        try:
+            return Fence(self._node.admit_writes(handoff_id(id)))
+        except Error as error:
+            raise with_own_id(error, id) from None
+
+    def write(
+        self,
+        to: Peer,
+        id: int | str,
+        sources: Iterable[SupportsIndex],
+        destinations: Iterable[SupportsIndex],
+        lengths: Iterable[SupportsIndex],
+        *,
+        timeout: float = 30.0,
+    ) -> Pending[Report]:
+        """Starts to write ranges from addresses in this side's regions to addresses in the peer's.
+
+        The peer must admit writes under `id`, which any number of batches may share. A report means that every byte
+        lies in its memory. A batch has at most 65,536 ranges, and less than 4 GiB.
+        """
+        if not isinstance(to, Peer):
+            raise ArgumentError(f"{to!r} is no peer; a batch goes to one")
+        operation = self._node.write(to._remote, handoff_id(id), columns_of(sources, destinations, lengths), timeout)
+        return Pending(operation, report_of_write, id)
 
     def connect(self, address: str) -> Pending[Peer]:
         """Dials the fabric that listens at "host:port"."""
@@ -161,6 +215,19 @@ class Fabric:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _start(self, start: Callable[..., _native.Node], cache: Any, settings: dict[str, object]) -> None:
+        self._registration = Registration()
+        if isinstance(cache, Mapping):
+            self._node = start([], export_groups(cache, self._registration), as_settings(settings))
+        else:
+            tensors, settings["paired"] = self._registration.export_layers(cache)
+            self._node = start(tensors, [], as_settings(settings))
+        self._names = Names(cache if isinstance(cache, Mapping) else None)
+        self.address = self._node.address()
+        if pool := self._node.layout():
+            self.layout = layout_of(pool[0])
+            self.pages = pool[1]
 
     def _send(
         self,

@@ -48,6 +48,10 @@ class Report:
     """The positions that moved in each of this side's groups."""
 
 
+def report_of_write(figures: dict[str, Any]) -> Report:
+    return Report(**figures | {"tokens": range(0), "rails": dict(figures["rails"]), "groups": {}})
+
+
 def report_of(names: Names, figures: dict[str, Any]) -> Report:
     groups = {name: range(*moved) for name, moved in zip(names.groups, figures["groups"], strict=True) if moved}
     figures.update(tokens=range(*figures["tokens"]), rails=dict(figures["rails"]), groups=groups)
@@ -60,26 +64,32 @@ class Pending(Generic[T]):
     It is cancelled when it is dropped, when a `with` block around it ends, or when a task that awaits it is cancelled.
     """
 
+    id: int | str | None
+    """As the caller gave it. A meeting has none."""
+
     def __init__(self, operation: _native.Operation, convert: Callable[[Any], T], id: int | str | None = None) -> None:
         self._operation = operation
         self._convert = convert
-        self._id = id
-        self._committed = True
+        self.id = id
 
     def done(self) -> bool:
         """Whether it has ended, well or not. If so, its pages are the caller's again, and `wait` returns at once."""
         return self._operation.done()
 
-    def wait(self, timeout: float | None = None) -> T:
-        """Gives its result, or raises its error. After `TimeoutError` or `KeyboardInterrupt` it is still under way."""
+    def wait(self, timeout: float | None = None, *, spin: bool = False) -> T:
+        """Gives its result, or raises its error. After `TimeoutError` or `KeyboardInterrupt` it is still under way.
+
+        With `spin` it keeps the core busy and moves slices meanwhile, which spares a short hand-off its wake-ups.
+        """
         end = math.inf if timeout is None else time.monotonic() + timeout
-        while not self._operation.wait(min(DEAF_FOR, end - time.monotonic())):
+        wait = self._operation.spin if spin else self._operation.wait
+        while not wait(min(DEAF_FOR, end - time.monotonic())):
             if not time.monotonic() < end:
                 raise TimeoutError(f"it has not ended within {timeout} s")
         try:
             return self._convert(self._operation.outcome())
         except Error as error:
-            raise with_own_id(error, self._id) from None
+            raise with_own_id(error, self.id) from None
 
     def cancel(self, reason: str = "it was cancelled") -> None:
         """Ends it unless it has ended. It returns once nothing touches its pages, which never depends on the peer."""
@@ -87,7 +97,7 @@ class Pending(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         try:
-            yield from until_done(self._operation, self._committed).__await__()
+            yield from until_done(self._operation).__await__()
         except asyncio.CancelledError:
             self.cancel()
             raise
@@ -109,7 +119,6 @@ class Sending(Pending[Report]):
     def __init__(self, operation: _native.Operation, names: Names, id: int | str) -> None:
         super().__init__(operation, partial(report_of, names), id)
         self._names = names
-        self._committed = False
 
     def release(self, layer: int | str, tokens: int = ALL_TOKENS, *, stream: Stream | int = 0) -> None:
         """Lets the first `tokens` positions of `layer` go: they are written, and will not be written again.
@@ -120,10 +129,10 @@ class Sending(Pending[Report]):
 
     def extend(self, pages: Pages, tokens: int) -> None:
         """Lengthens the sequence, for prefill that takes its pages chunk by chunk. `pages` has the whole tables."""
-        self._operation.extend(self._names.to_send(pages, tokens))
+        skipped = self._operation.pages_to_skip()
+        self._operation.extend(self._names.to_send(pages, tokens, skipped), skipped)
 
     def commit(self, note: bytes = b"", *, stream: Stream | int = 0) -> "Sending":
         """Releases what is left, with a note of up to 64 KiB for the receiver. It gives itself, to wait for."""
         self._operation.commit(note, stream_handle(stream))
-        self._committed = True
         return self

@@ -1,5 +1,7 @@
 //! A cache's tensors and page tables, as the package passes them in.
 
+use std::collections::HashMap;
+
 use kvfabric::{
     Table,
     pool::{PageId, Stripe},
@@ -12,7 +14,7 @@ use crate::dlpack::{self, Element};
 /// See `_tensors.Export`.
 #[derive(FromPyObject)]
 pub(crate) struct Export<'py> {
-    capsule: Bound<'py, PyCapsule>,
+    pub(crate) capsule: Bound<'py, PyCapsule>,
     format: Option<String>,
 }
 
@@ -38,16 +40,33 @@ pub(crate) struct Group<'py> {
     planes: Vec<Plane<'py>>,
 }
 
+pub(crate) type Settings = HashMap<String, Vec<u8>>;
+
+pub(crate) fn configured(settings: &Settings) -> Result<Config> {
+    let mut config = Config::default();
+    settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
+    Ok(config)
+}
+
 /// A configuration, and the capsules that keep its tensors.
-#[derive(Default)]
 pub(crate) struct Registration {
     pub(crate) config: Config,
     pub(crate) capsules: Vec<Py<PyCapsule>>,
 }
 
 impl Registration {
+    pub(crate) fn new(tensors: Vec<Export>, groups: Vec<Group>, settings: &Settings) -> Result<Self> {
+        let mut registration = Self { config: configured(settings)?, capsules: Vec::new() };
+        if groups.is_empty() {
+            let dtype = settings.get("dtype").map(|name| String::from_utf8_lossy(name));
+            registration.add_pool(tensors, dtype.as_deref())?;
+        }
+        groups.into_iter().try_for_each(|group| registration.add_group(group))?;
+        Ok(registration)
+    }
+
     /// `dtype` is what the caller says that the elements stand for.
-    pub(crate) fn add_pool(&mut self, tensors: Vec<Export>, dtype: Option<&str>) -> Result<()> {
+    fn add_pool(&mut self, tensors: Vec<Export>, dtype: Option<&str>) -> Result<()> {
         let mut first = None;
         for (index, export) in tensors.into_iter().enumerate() {
             let (tensor, element) = self.keep(&format!("tensor {index}"), export)?;
@@ -67,7 +86,7 @@ impl Registration {
         self.config.set("dtype", format.as_str().as_bytes())
     }
 
-    pub(crate) fn add_group(&mut self, group: Group) -> Result<()> {
+    fn add_group(&mut self, group: Group) -> Result<()> {
         let planes = group.planes.into_iter().map(|plane| self.plane(plane)).collect::<Result<_>>()?;
         let stripe = group.stripe.map(|(tokens, ranks, rank)| Stripe::new(tokens, ranks, rank));
         self.config.groups.push(GroupTensors { name: group.name, block_tokens: group.block_tokens, stripe, planes });

@@ -4,6 +4,7 @@ mod cache;
 mod dlpack;
 mod node;
 mod operation;
+mod regions;
 
 use std::ops::Deref;
 
@@ -15,7 +16,8 @@ mod _native {
     #[pymodule_export]
     use super::{
         node::{Allocation, Node, Remote},
-        operation::{Bell, Operation},
+        operation::{Operation, Queue},
+        regions::{Fence, Region},
     };
 
     #[pymodule_export]

@@ -1,15 +1,14 @@
 //! Fabrics, peers and memory.
 
-use std::collections::HashMap;
-
-use kvfabric::{HandoffId, Layout, Rail};
+use kvfabric::{Device, HandoffId, Layout, Rail, WriteRange};
 use kvfabric_handles::{self as handles, To};
 use pyo3::prelude::*;
 
 use crate::{
     Detached, Result,
-    cache::{Export, Group, Pages, Registration},
+    cache::{Export, Group, Pages, Registration, Settings, configured},
     operation::Operation,
+    regions::{Fence, Piece, Region, extents_of},
 };
 
 #[pyclass(frozen)]
@@ -48,17 +47,39 @@ impl Peers {
 #[pymethods]
 impl Node {
     #[new]
-    fn new(py: Python, tensors: Vec<Export>, groups: Vec<Group>, settings: HashMap<String, Vec<u8>>) -> Result<Self> {
-        let mut registration = Registration::default();
-        settings.iter().try_for_each(|(name, value)| registration.config.set(name, value))?;
-        if groups.is_empty() {
-            let dtype = settings.get("dtype").map(|name| String::from_utf8_lossy(name));
-            registration.add_pool(tensors, dtype.as_deref())?;
-        }
-        groups.into_iter().try_for_each(|group| registration.add_group(group))?;
-        let Registration { config, capsules } = registration;
+    fn new(py: Python, tensors: Vec<Export>, groups: Vec<Group>, settings: Settings) -> Result<Self> {
+        let Registration { config, capsules } = Registration::new(tensors, groups, &settings)?;
         // SAFETY: each capsule keeps its tensor. Which pages it reuses is the caller's word, as it is for its kernels.
         Ok(Self(py.detach(|| unsafe { config.start(capsules) })?.into()))
+    }
+
+    #[staticmethod]
+    fn for_regions(py: Python, device: Option<u32>, settings: Settings) -> Result<Self> {
+        let config = configured(&settings)?;
+        Ok(Self(py.detach(|| config.start_for_regions(device.map_or(Device::Host, Device::Cuda)))?.into()))
+    }
+
+    fn add_cache(&self, py: Python, tensors: Vec<Export>, groups: Vec<Group>, settings: Settings) -> Result<Self> {
+        let Registration { config, capsules } = Registration::new(tensors, groups, &settings)?;
+        // SAFETY: as in `new`.
+        Ok(Self(py.detach(|| unsafe { self.0.add_cache(&config, capsules) })?.into()))
+    }
+
+    fn register(&self, py: Python, pieces: Vec<Piece>) -> Result<Region> {
+        let (extents, capsules) = extents_of(pieces)?;
+        // SAFETY: each capsule keeps its tensor. A bare address is the caller's word, and so is what peers may write.
+        Ok(Region(py.detach(|| unsafe { self.0.register(extents, capsules) })?.into()))
+    }
+
+    fn admit_writes(&self, id: u128) -> Result<Fence> {
+        Ok(Fence(self.0.admit_writes(id)?.into()))
+    }
+
+    fn write(&self, to: &Remote, id: u128, columns: [Vec<usize>; 3], timeout: f64) -> Result<Operation> {
+        let [sources, destinations, lengths] = columns;
+        let ranges = sources.into_iter().zip(destinations).zip(lengths);
+        let ranges = Vec::from_iter(ranges.map(|((from, to), len)| WriteRange::new(from, to, len)));
+        Ok(self.0.write(&to.0, id, &ranges, timeout)?.into())
     }
 
     fn address(&self) -> Result<Option<String>> {

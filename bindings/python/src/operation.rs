@@ -9,18 +9,34 @@ use pyo3::{IntoPyObjectExt, prelude::*};
 use crate::{Detached, Raised, Result, cache::Pages, node::Remote};
 
 #[pyclass(frozen)]
-pub(crate) struct Bell(handles::Bell);
+pub(crate) struct Queue(handles::Queue);
 
 #[pymethods]
-impl Bell {
+impl Queue {
     #[new]
     fn new() -> Result<Self> {
-        Ok(Self(handles::Bell::new()?))
+        Ok(Self(handles::Queue::new()?))
     }
 
-    fn fileno(&self) -> i32 {
-        self.0.descriptor()
+    fn fileno(&self) -> Result<i32> {
+        Ok(self.0.descriptor()?)
     }
+
+    fn add(&self, operation: &Operation, number: u128) -> Result<()> {
+        Ok(self.0.add(&operation.0, number)?)
+    }
+
+    /// It is deaf to signals, so the caller keeps `seconds` short.
+    fn next(&self, py: Python, seconds: f64) -> Result<Option<u128>> {
+        match self.0.next(Duration::ZERO)? {
+            None if seconds > 0.0 => Ok(py.detach(|| self.0.next(duration(seconds)))?),
+            number => Ok(number),
+        }
+    }
+}
+
+fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or_default()
 }
 
 /// A report, as a dictionary.
@@ -74,7 +90,11 @@ impl Operation {
 
     /// It is deaf to signals, so the caller keeps `seconds` short.
     fn wait(&self, py: Python, seconds: f64) -> bool {
-        self.done() || py.detach(|| self.0.wait(Duration::try_from_secs_f64(seconds).unwrap_or_default()).is_some())
+        self.done() || py.detach(|| self.0.wait(duration(seconds)).is_some())
+    }
+
+    fn spin(&self, py: Python, seconds: f64) -> bool {
+        self.done() || py.detach(|| self.0.spin(duration(seconds)).is_some())
     }
 
     fn outcome(&self, py: Python) -> PyResult<Py<PyAny>> {
@@ -87,10 +107,6 @@ impl Operation {
         }
     }
 
-    fn watch(&self, bell: &Bell) -> Result<()> {
-        Ok(self.0.watch(&bell.0)?)
-    }
-
     fn cancel(&self, py: Python, reason: &str) {
         py.detach(|| self.0.cancel(reason));
     }
@@ -101,8 +117,12 @@ impl Operation {
         Ok(unsafe { self.0.release(layer, end, stream as _) }?)
     }
 
-    fn extend(&self, pages: Pages) -> Result<()> {
-        Ok(self.0.extend(pages.location())?)
+    fn pages_to_skip(&self) -> Vec<usize> {
+        self.0.pages_to_skip()
+    }
+
+    fn extend(&self, pages: Pages, skipped: Vec<usize>) -> Result<()> {
+        Ok(self.0.extend(pages.location(), &skipped)?)
     }
 
     fn commit(&self, note: &[u8], stream: usize) -> Result<()> {

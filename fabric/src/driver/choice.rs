@@ -15,7 +15,7 @@ const STANDBY: &str = "quic";
 const HOPELESS: usize = 2;
 
 /// How to open one rail, now or again.
-pub(super) struct Recipe {
+pub(super) struct RailConfig {
     pub(super) transport: Arc<dyn Transport>,
     pub(super) index: usize,
     pub(super) name: Arc<str>,
@@ -23,15 +23,15 @@ pub(super) struct Recipe {
 }
 
 pub(super) struct Opened {
-    pub(super) recipe: Recipe,
+    pub(super) config: RailConfig,
     pub(super) lane: Result<Box<dyn Lane>, String>,
 }
 
 impl Opened {
     pub(super) fn shown(&self) -> Rail {
         let description = self.lane.as_ref().map_or_else(Clone::clone, |lane| lane.describe());
-        let name = self.recipe.name.to_string();
-        Rail { name, up: false, standby: self.recipe.standby, description, sent_bytes: 0, received_bytes: 0 }
+        let name = self.config.name.to_string();
+        Rail { name, up: false, standby: self.config.standby, description, sent_bytes: 0, received_bytes: 0 }
     }
 }
 
@@ -45,14 +45,14 @@ pub(super) struct Chosen {
 
 impl Chosen {
     pub(super) fn codes(&self) -> bool {
-        self.rails.iter().any(|rail| !rail.recipe.standby && rail.lane.as_ref().is_ok_and(|lane| lane.capacity().codes))
+        self.rails.iter().any(|rail| !rail.config.standby && rail.lane.as_ref().is_ok_and(|lane| lane.capacity().codes))
     }
 
     pub(super) fn describe(&self) -> String {
-        let rail = |Opened { recipe, lane }: &Opened| match lane {
-            Ok(_) if recipe.standby => format!("{} stands by", recipe.name),
-            Ok(lane) => format!("{}: {}", recipe.name, lane.describe()),
-            Err(why) => format!("{} is down: {why}", recipe.name),
+        let rail = |Opened { config, lane }: &Opened| match lane {
+            Ok(_) if config.standby => format!("{} stands by", config.name),
+            Ok(lane) => format!("{}: {}", config.name, lane.describe()),
+            Err(why) => format!("{} is down: {why}", config.name),
         };
         let passed_over = self.passed_over.iter().map(|why| format!("not {why}"));
         self.rails.iter().map(rail).chain(passed_over).collect::<Vec<_>>().join("; ")
@@ -81,8 +81,15 @@ impl Chooser<'_> {
                     continue;
                 }
             };
-            if name != STANDBY && !rails[0].recipe.transport.is_local() {
-                rails.extend(self.open(STANDBY, true).await?.unwrap_or_default());
+            if name != STANDBY && !rails[0].config.transport.is_local() {
+                match self.open(STANDBY, true).await? {
+                    Ok(standby) => rails.extend(standby),
+                    Err(why) if self.ours.lane_names().any(|ours| ours == STANDBY) => {
+                        tracing::warn!("no rail stands by for {name}: {why}");
+                        passed_over.push(format!("{STANDBY} as a standby: {why}"));
+                    }
+                    Err(_) => {}
+                }
             }
             let better = self.ours.lane_names().take_while(|ours| *ours != name);
             let unoffered = better.filter(|ours| dialer.lane_names().all(|theirs| theirs != *ours));
@@ -104,8 +111,8 @@ impl Chooser<'_> {
         for index in 0..count {
             let lane = self.session.open_lane(self.control, &**transport, index, self.regions).await?;
             let name = if count == 1 { name.into() } else { format!("{name}/{index}").into() };
-            let recipe = Recipe { transport: transport.clone(), index, name, standby };
-            rails.push(Opened { recipe, lane: lane.map_err(|error| tidy(&error.to_string())) });
+            let config = RailConfig { transport: transport.clone(), index, name, standby };
+            rails.push(Opened { config, lane: lane.map_err(|error| tidy(&error.to_string())) });
             if rails.len() == count.min(HOPELESS) && rails.iter().all(|rail| rail.lane.is_err()) {
                 return Ok(Err(rails.swap_remove(0).lane.err().unwrap_or_default()));
             }

@@ -1,65 +1,30 @@
 //! The machine behind its lock, and the carrying out of what it asks.
 
-use std::{
-    collections::HashMap,
-    net::SocketAddr,
-    sync::{Arc, OnceLock},
-    time::Instant,
-};
+use std::{collections::HashMap, mem, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 
-use super::{Inbound, Outbound, board::Board};
+use super::{
+    Connection, Inbound, Outbound,
+    batches::Fences,
+    control::{Departure, Outgoing},
+    rail_table::Live,
+    region_table::RegionTable,
+    users::Users,
+};
 use crate::{
-    Cache, Error, Layout,
-    protocol::{self, Action, Message, PeerId, Terms, tidy},
+    Cache, Error, Report,
+    protocol::{self, Action, Ended, Key, Landing, Message, Patience, PeerId, tidy},
+    transport::Lane,
 };
 
-type Machine = protocol::Machine<Outbound, Inbound>;
-
-/// One session with a peer, as its handles and tasks see it.
-pub(crate) struct Contact {
-    pub(crate) id: PeerId,
-    pub(crate) terms: Terms,
-    /// See [`Peer::layout`](crate::Peer::layout).
-    pub(crate) layout: Layout,
-    /// The lane in words, and why faster ones were passed over.
-    pub(crate) choice: String,
-    pub(crate) board: Board,
-    /// Why the session ended. It is set under the core's lock.
-    cause: OnceLock<String>,
-    ended: Notify,
-}
-
-impl Contact {
-    pub(super) fn new(id: PeerId, terms: Terms, layout: Layout, choice: String, board: Board) -> Self {
-        Self { id, terms, layout, choice, board, cause: OnceLock::new(), ended: Notify::new() }
-    }
-
-    pub(crate) fn address(&self) -> SocketAddr {
-        self.terms.address
-    }
-
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        self.cause.get().map_or(Ok(()), |cause| Err(Error::PeerLost { address: self.address(), cause: cause.clone() }))
-    }
-
-    pub(crate) async fn ended(&self) -> Error {
-        loop {
-            let ended = self.ended.notified();
-            match self.check() {
-                Ok(()) => ended.await,
-                Err(error) => return error,
-            }
-        }
-    }
-}
+pub(crate) type Machine = protocol::Machine<Outbound, Inbound>;
 
 /// The ways out to one peer.
 struct Outlet {
-    control: mpsc::UnboundedSender<Message>,
-    contact: Arc<Contact>,
+    control: mpsc::UnboundedSender<Outgoing>,
+    connection: Arc<Connection>,
 }
 
 struct State {
@@ -69,16 +34,29 @@ struct State {
     alarm: Option<Instant>,
 }
 
+/// What is left to do once the lock has been let go, since it may call the core or wake a user.
+#[derive(Default)]
+struct Aftermath {
+    to_flush: Vec<Arc<dyn Lane>>,
+    commits: Vec<(Arc<Connection>, Vec<u8>, Arc<Departure>)>,
+    dropped_rails: Vec<Live>,
+    sends: Vec<Ended<Outbound, Report>>,
+    receives: Vec<Ended<Inbound, Landing>>,
+}
+
 pub(crate) struct Core {
     pub(crate) cache: Cache,
+    pub(crate) regions: Arc<RegionTable>,
+    pub(crate) fences: Fences,
     state: Mutex<State>,
     earlier_deadline: Notify,
 }
 
 impl Core {
-    pub(super) fn new(cache: Cache) -> Self {
-        let state = State { machine: Machine::new(), outlets: HashMap::new(), alarm: None };
-        Self { cache, state: Mutex::new(state), earlier_deadline: Notify::new() }
+    pub(super) fn new(cache: Cache) -> Result<Self, Error> {
+        let state = Mutex::new(State { machine: Machine::new(), outlets: HashMap::new(), alarm: None });
+        let regions = RegionTable::new(&cache)?;
+        Ok(Self { cache, regions, fences: Fences::default(), state, earlier_deadline: Notify::new() })
     }
 
     /// Gives the machine an event. It never blocks for longer than other such calls take.
@@ -86,62 +64,48 @@ impl Core {
         self.with_state(|state, now| event(&mut state.machine, now))
     }
 
-    fn with_state<T>(&self, event: impl FnOnce(&mut State, Instant) -> T) -> T {
-        let mut guard = self.state.lock();
-        let (state, now) = (&mut *guard, Instant::now());
-        // A process that was frozen must not act on a hand-off whose deadline passed meanwhile.
-        state.machine.expire(now);
-        let result = event(state, now);
-
-        // Messages and slices are queued under the lock, which keeps them in order. Ends wake users, so they wait.
-        let (mut sends, mut receives, mut lanes) = (Vec::new(), Vec::new(), Vec::new());
-        for action in state.machine.actions.drain(..) {
-            match action {
-                Action::Tell(peer, message) => {
-                    if let Some(outlet) = state.outlets.get(&peer) {
-                        drop(outlet.control.send(message));
-                    }
-                }
-                Action::Send(peer, rail, slice) => {
-                    state.outlets.get(&peer).into_iter().for_each(|out| out.contact.board.send(rail, slice));
-                }
-                Action::DropRail(peer, rail, why) => {
-                    lanes.extend(
-                        state.outlets.get(&peer).and_then(|out| out.contact.board.remove(rail, why.to_string())),
-                    );
-                }
-                Action::SendEnded(loan, outcome) => sends.push((loan, outcome)),
-                Action::ReceiveEnded(loan, outcome) => receives.push((loan, outcome)),
+    /// Starts a hand-off that uses these regions or fences, unless one has just been closed.
+    pub(crate) fn start(
+        &self,
+        uses: &[&Users],
+        start: impl FnOnce(&mut Machine, Instant) -> Result<Key, Error>,
+    ) -> Result<Key, Error> {
+        self.with(|machine, now| {
+            if !uses.iter().all(|users| users.is_open()) {
+                return Err(Error::Invalid("its region or its fence has been closed".into()));
             }
-        }
-        if let Some(next) = state.machine.next_deadline().filter(|&next| state.alarm.is_none_or(|alarm| next < alarm)) {
-            state.alarm = Some(next);
-            self.earlier_deadline.notify_one();
-        }
-        drop(guard);
-        drop(lanes);
-        sends.into_iter().for_each(|(loan, outcome)| loan.end(outcome));
-        receives.into_iter().for_each(|(loan, outcome)| loan.end(outcome));
-        result
+            let key = start(machine, now)?;
+            uses.iter().for_each(|users| users.add(key, |key| machine.is_under_way(key)));
+            Ok(key)
+        })
     }
 
-    pub(super) fn add(&self, contact: Arc<Contact>, control: mpsc::UnboundedSender<Message>) {
+    /// Cancels all that uses a region or a fence, and lets nothing more use it.
+    pub(crate) fn close(&self, users: &Users, reason: &str) {
+        self.with(|machine, now| users.close().into_iter().for_each(|key| machine.cancel(key, reason, now)));
+    }
+
+    pub(super) fn tell(&self, peer: PeerId, message: Message) {
+        if let Some(outlet) = self.state.lock().outlets.get(&peer) {
+            outlet.tell(message);
+        }
+    }
+
+    pub(super) fn add(&self, connection: Arc<Connection>, control: mpsc::UnboundedSender<Outgoing>) {
         self.with_state(|state, _| {
-            state.machine.add_peer(contact.id, contact.terms.clone());
-            state.outlets.insert(contact.id, Outlet { control, contact });
+            state.machine.add_peer(connection.id, connection.terms.clone());
+            state.outlets.insert(connection.id, Outlet { control, connection });
         });
     }
 
     /// Fails the peer's hand-offs and takes leave of it, unless that has been done.
-    pub(crate) fn end(&self, contact: &Contact, cause: &str) {
+    pub(crate) fn end(&self, connection: &Connection, cause: &str) {
         let outlet = self.with_state(|state, now| {
-            state.machine.remove_peer(contact.id, contact.cause.get_or_init(|| cause.to_owned()), now);
-            state.outlets.remove(&contact.id)
+            state.machine.remove_peer(connection.id, connection.cause.get_or_init(|| cause.to_owned()), now);
+            state.outlets.remove(&connection.id)
         });
-        if let Some(outlet) = outlet {
-            let _ = outlet.control.send(Message::Goodbye { reason: tidy(cause) });
-        }
-        contact.ended.notify_waiters();
+        outlet.inspect(|outlet| outlet.tell(Message::Goodbye { reason: tidy(cause) }));
+        connection.has_ended.notify_waiters();
     }
 
     /// Wakes the machine at each deadline.
@@ -158,5 +122,90 @@ impl Core {
                 None => earlier.await,
             }
         }
+    }
+
+    /// Looks for stalled rails. One timer serves all peers, so that idle ones cost no wake-ups.
+    pub(super) async fn watch_rails(&self, patience: Patience) {
+        loop {
+            tokio::time::sleep(patience.stall / 4).await;
+            let broken: Vec<_> = self.with_state(|State { machine, outlets, .. }, now| {
+                let check = |(&peer, outlet): (&PeerId, &Outlet)| {
+                    let error = machine.sends.check_rails(peer, patience, now).err()?;
+                    Some((outlet.connection.clone(), error))
+                };
+                outlets.iter().filter_map(check).collect()
+            });
+            broken.into_iter().for_each(|(connection, error)| self.end(&connection, &error.to_string()));
+        }
+    }
+
+    fn with_state<T>(&self, event: impl FnOnce(&mut State, Instant) -> T) -> T {
+        let mut state = self.state.lock();
+        let now = Instant::now();
+        // A process that was frozen must not act on a hand-off whose deadline passed meanwhile.
+        state.machine.expire(now);
+        let result = event(&mut state, now);
+        let aftermath = state.act();
+        if let Some(next) = state.machine.next_deadline().filter(|&next| state.alarm.is_none_or(|alarm| next < alarm)) {
+            state.alarm = Some(next);
+            self.earlier_deadline.notify_one();
+        }
+        drop(state);
+        aftermath.finish();
+        result
+    }
+}
+
+impl State {
+    /// Queues the machine's messages and slices, which the lock keeps in order.
+    fn act(&mut self) -> Aftermath {
+        let mut after = Aftermath {
+            sends: mem::take(&mut self.machine.sends.ended),
+            receives: mem::take(&mut self.machine.receives.ended),
+            ..Aftermath::default()
+        };
+        for action in Vec::from_iter(self.machine.take_actions()) {
+            let Some(outlet) = self.outlets.get(&action.peer()) else { continue };
+            let rails = &outlet.connection.rails;
+            match action {
+                Action::Tell(_, message) => outlet.tell(message),
+                Action::Commit(_, message, key) => {
+                    let ended = after.sends.iter().find(|ended| ended.key == key).map(|ended| &ended.value);
+                    let departure = Departure::new(ended.or(self.machine.sends.value(key)).map(Outbound::hold));
+                    let bytes = postcard::to_stdvec(&message).unwrap_or_default();
+                    after.commits.push((outlet.connection.clone(), bytes, departure.clone()));
+                    outlet.send(Outgoing { message, departure: Some(departure) });
+                }
+                Action::Send(_, rail, slice, deadline) => rails.queue(rail, slice, deadline, &mut after.to_flush),
+                Action::DropRail(_, rail, why) => after.dropped_rails.extend(rails.remove(rail, why.to_string())),
+            }
+        }
+        after
+    }
+}
+
+impl Outlet {
+    fn tell(&self, message: Message) {
+        self.send(Outgoing { message, departure: None });
+    }
+
+    fn send(&self, outgoing: Outgoing) {
+        // The queue closes only when the session is gone, which its reader reports.
+        let _ = self.control.send(outgoing);
+    }
+}
+
+impl Aftermath {
+    fn finish(self) {
+        // A commit also goes by a lane if that can take it, which spares both sides the session's wake-ups.
+        for (connection, commit, departure) in self.commits {
+            if connection.rails.post(&commit) {
+                departure.has_left();
+            }
+        }
+        self.to_flush.into_iter().for_each(|lane| lane.flush());
+        drop(self.dropped_rails);
+        self.sends.into_iter().for_each(|ended| ended.value.end(ended.outcome));
+        self.receives.into_iter().for_each(|ended| ended.value.end(ended.outcome));
     }
 }

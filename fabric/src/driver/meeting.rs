@@ -10,42 +10,50 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::{sync::mpsc, task::JoinSet, time::timeout};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    task::JoinSet,
+    time::timeout,
+};
 
 use super::{
-    Contact, Core,
-    board::Board,
+    Connection, Core,
     choice::{Chooser, Chosen, Opened},
     control::{self, FAREWELL},
     greeting::{Details, Hello, NodeId, VERSION},
-    keeper::Keeper,
-    port::regions,
-    roster::Roster,
+    peer_table::PeerTable,
+    rail_table::RailTable,
+    region_table::RegionSet,
+    supervisor::RailSupervisor,
 };
 use crate::{
     Cache, Coding, DType, Error, Layout, Options,
     protocol::{PeerId, Shape, Terms},
-    transport::{self, Channel, Endpoint, Region, Role, Session},
+    transport::{self, Channel, Endpoint, Role, Session},
 };
 
 /// The longest that two sides may take to settle, with every lane tried.
 const SET_UP: Duration = Duration::from_secs(60);
 /// How long a dialer waits for the session that beat its own, before it dials again.
 const REDIAL: Duration = Duration::from_millis(200);
+/// The most dialers that have proved the key and are not peers yet. More are turned away.
+const MOST_SET_UPS: usize = 1024;
+/// How many of them open their lanes at once. The others wait, so that a crowd does not run a lane's time-out down.
+const OPENING_AT_ONCE: usize = 16;
 
 pub(crate) struct Host {
     pub(crate) core: Arc<Core>,
     pub(crate) endpoint: Endpoint,
     node: NodeId,
     pub(crate) options: Options,
-    regions: Vec<Region>,
-    roster: Roster,
+    opening: Semaphore,
+    peers: PeerTable,
     sessions: Mutex<JoinSet<()>>,
     next_peer: AtomicU64,
 }
 
 enum Met {
-    New(Arc<Contact>),
+    New(Arc<Connection>),
     /// The two fabrics have another session already.
     Duplicate(NodeId),
 }
@@ -60,34 +68,34 @@ impl Host {
             endpoint: Endpoint::new(options.listen, options.key.clone(), options.peer_timeout)?,
             node: NodeId::from_le_bytes(node),
             options,
-            regions: regions(&cache)?,
-            core: Arc::new(Core::new(cache)),
-            roster: Roster::default(),
+            opening: Semaphore::new(OPENING_AT_ONCE),
+            core: Arc::new(Core::new(cache)?),
+            peers: PeerTable::default(),
             sessions: Mutex::default(),
             next_peer: AtomicU64::new(0),
         })
     }
 
-    pub(crate) async fn connect(&self, addresses: &[SocketAddr]) -> Result<Arc<Contact>, Error> {
+    pub(crate) async fn connect(&self, addresses: &[SocketAddr]) -> Result<Arc<Connection>, Error> {
         // The peer may cling to a session that this side has lost, but only for the length of its time-out.
         let give_up = Instant::now() + self.options.peer_timeout + SET_UP;
         loop {
             let session = self.endpoint.connect_any(addresses).await?;
             let address = session.peer_address();
-            let contact = match self.meet(session).await? {
-                Met::New(contact) => Ok(contact),
-                Met::Duplicate(node) => timeout(REDIAL, self.roster.wait_for(node)).await,
+            let connection = match self.meet(session).await? {
+                Met::New(connection) => Ok(connection),
+                Met::Duplicate(node) => timeout(REDIAL, self.peers.wait_for(node)).await,
             };
-            if let Ok(contact) = contact {
-                return Ok(contact);
+            if let Ok(connection) = connection {
+                return Ok(connection);
             } else if Instant::now() >= give_up {
                 return Err(Error::PeerLost { address, cause: "it keeps a session that this side has lost".into() });
             }
         }
     }
 
-    pub(crate) async fn accept(&self) -> Arc<Contact> {
-        self.roster.next_unseen().await
+    pub(crate) async fn accept(&self) -> Arc<Connection> {
+        self.peers.next_unseen().await
     }
 
     /// Greets dialers for as long as the future runs.
@@ -95,7 +103,12 @@ impl Host {
         let mut greetings = JoinSet::new();
         while let Some(session) = self.endpoint.accept().await {
             while greetings.try_join_next().is_some() {}
-            greetings.spawn(self.clone().greet(session));
+            match session {
+                Ok(session) if greetings.len() >= MOST_SET_UPS => {
+                    session.close(&format!("it is meeting {MOST_SET_UPS} peers, which is the limit; dial again"));
+                }
+                session => drop(greetings.spawn(self.clone().greet(session))),
+            }
         }
     }
 
@@ -107,7 +120,7 @@ impl Host {
 
     /// Ends every session, and waits until each peer has had its last messages.
     pub(super) async fn leave(&self) {
-        self.roster.contacts().iter().for_each(|contact| self.core.end(contact, "the fabric shut down"));
+        self.peers.connections().iter().for_each(|connection| self.core.end(connection, "the fabric shut down"));
         let sessions = std::mem::take(&mut *self.sessions.lock());
         sessions.join_all().await;
     }
@@ -137,42 +150,43 @@ impl Host {
         };
         let layout = peer.layout.unwrap_or(Layout::new(peer.outline.layers.len(), 0, 0, DType::Fp8));
 
+        // Only the listener waits its turn. If dialers did too, two fabrics could each hold what the other waits for.
+        let dialled_us = session.role() == Role::Listener;
+        let _turn = if dialled_us { self.opening.acquire().await.ok() } else { None };
+
         // When both dial at once, one of them must decide which session stays. The lower id does.
-        let claim = (self.node < theirs.node).then(|| self.roster.claim(theirs.node)).flatten();
+        let claim = (self.node < theirs.node).then(|| self.peers.claim(theirs.node)).flatten();
         if !(channel.exchange(&claim.is_some()).await? || claim.is_some()) {
             return part(channel, Ok(Met::Duplicate(theirs.node))).await;
         }
-        let dialled_us = session.role() == Role::Listener;
-        let (options, regions) = (&self.options, &self.regions[..]);
-        let chooser =
-            Chooser { session: &session, control: &mut channel, options, regions, ours: &ours, theirs: &theirs };
+        let regions = self.core.regions.for_version(minor);
+        let chooser = Chooser {
+            session: &session,
+            control: &mut channel,
+            options: &self.options,
+            regions: &regions.regions(),
+            ours: &ours,
+            theirs: &theirs,
+        };
         let chosen = match chooser.choose(if dialled_us { &theirs } else { &ours }).await? {
             Ok(chosen) => chosen,
             Err(error) => return part(channel, Err(error)).await,
         };
-        let reopenings = if chosen.rails.len() > 1 { Some(session.channel().await?) } else { None };
+        let reopenings = if minor > 0 || chosen.rails.len() > 1 { Some(session.channel().await?) } else { None };
 
         // Behind address translation, two fabrics can believe that they have the same address.
         let listens_at = theirs.address.filter(|address| advertises || address.ip() == seen_at.ip());
         terms.address = listens_at.filter(|_| dialled_us).unwrap_or(seen_at);
         terms.lane = chosen.name.as_str().into();
-        let contact = self.run(session, terms, layout, chosen, channel, reopenings);
-        for stale in self.roster.enter(theirs.node, listens_at, contact.clone(), dialled_us) {
+        let connection = self.connection(terms, layout, &chosen);
+        self.run(connection.clone(), session, chosen, regions, channel, reopenings);
+        for stale in self.peers.enter(theirs.node, listens_at, connection.clone(), dialled_us) {
             self.core.end(&stale, "it restarted or reconnected");
         }
-        Ok(Met::New(contact))
+        Ok(Met::New(connection))
     }
 
-    /// Starts the session's lanes and its task.
-    fn run(
-        &self,
-        session: Session,
-        terms: Terms,
-        layout: Layout,
-        chosen: Chosen,
-        control: Channel,
-        reopenings: Option<Channel>,
-    ) -> Arc<Contact> {
+    fn connection(&self, terms: Terms, layout: Layout, chosen: &Chosen) -> Arc<Connection> {
         let pace = self.options.link_gbps.map_or(String::new(), |gbps| format!("; paced to {gbps} Gb/s"));
         let coding = self.options.coding;
         let has_floats = terms.outgoing.tracks.iter().any(|track| coding.codec(track).is_some());
@@ -181,19 +195,31 @@ impl Host {
             true => format!("; coded as {coding}"),
             false => format!("; not coded as {coding}, which needs tcp or quic, and bf16, f16 or f32"),
         };
-        let (choice, board) = (chosen.describe() + &pace + &coded, Board::new(chosen.rails.iter().map(Opened::shown)));
+        let choice = chosen.describe() + &pace + &coded;
         tracing::info!("the peer at {} is reached by {choice}", terms.address);
-        let contact =
-            Arc::new(Contact::new(PeerId(self.next_peer.fetch_add(1, Relaxed)), terms, layout, choice, board));
-        let (recipes, lanes) = chosen.rails.into_iter().map(|rail| (rail.recipe, rail.lane.ok())).unzip();
-        let (core, options, regions) = (self.core.clone(), self.options.clone(), self.regions.clone());
-        let (failures, failed) = mpsc::unbounded_channel();
-        let keeper = Keeper { core, contact: contact.clone(), session, options, regions, recipes, failures };
-        let running = control::start(keeper, lanes, control, reopenings, failed);
+        let id = PeerId(self.next_peer.fetch_add(1, Relaxed));
+        Arc::new(Connection::new(id, terms, layout, choice, RailTable::new(chosen.rails.iter().map(Opened::shown))))
+    }
+
+    /// Starts the session's lanes and its task.
+    fn run(
+        &self,
+        connection: Arc<Connection>,
+        session: Session,
+        chosen: Chosen,
+        regions: Arc<RegionSet>,
+        control: Channel,
+        reopenings: Option<Channel>,
+    ) {
+        let (configs, lanes) = chosen.rails.into_iter().map(|rail| (rail.config, rail.lane.ok())).unzip();
+        let (failures, heard) = mpsc::unbounded_channel();
+        let core = self.core.clone();
+        let supervisor = RailSupervisor { core, connection, session, options: self.options.clone(), configs, failures };
+        let running =
+            control::start(supervisor, control::Opened { lanes, regions, control, reopenings, failures: heard });
         let mut sessions = self.sessions.lock();
         while sessions.try_join_next().is_some() {}
         sessions.spawn(running);
-        contact
     }
 
     /// Where peers dial us, as far as this side knows.

@@ -1,25 +1,33 @@
 //! Joins the protocol to sessions, lanes, pages and the clock.
 
-mod board;
+mod batches;
 mod choice;
+mod connection;
 mod control;
 mod core;
 mod greeting;
-mod hold;
-mod keeper;
+mod loan;
 mod meeting;
 mod pace;
+mod peer_table;
 mod port;
-mod roster;
+mod rail_table;
+mod region_table;
 mod runtime;
+mod supervisor;
+mod users;
 mod watcher;
 
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::greeting::{Details, Hello};
 pub(crate) use self::{
-    core::{Contact, Core},
-    hold::{Inbound, Outbound, Outcome},
+    batches::{OpenFence, Ranges},
+    connection::Connection,
+    core::{Core, Machine},
+    loan::{Inbound, Outbound, Outcome},
     meeting::Host,
+    region_table::{Claim, Contents},
     runtime::Running,
+    users::Gone,
     watcher::Awaited,
 };

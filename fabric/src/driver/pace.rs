@@ -17,8 +17,11 @@ const SLICE_SECONDS: f64 = 2e-3;
 /// Enough that the pace holds when a busy host wakes the pacer late.
 const WINDOW_SECONDS: f64 = 16e-3;
 
-/// A slice, and when it came.
-type Waiting = (Slice, Instant);
+struct Waiting {
+    slice: Slice,
+    deadline: std::time::Instant,
+    came: Instant,
+}
 
 pub(super) struct Paced {
     /// Until the lane starts, when the task takes both over.
@@ -54,19 +57,24 @@ impl Lane for Paced {
         self.task.spawn(async move {
             // A slice goes when its last byte would have crossed. Idle time earns no credit.
             let mut free = Instant::now();
-            while let Some((slice, came)) = queued.recv().await {
+            while let Some(Waiting { slice, deadline, came }) = queued.recv().await {
                 let credit = Duration::from_secs_f64(saved.swap(0, Relaxed) as f64 / rate);
                 free = free.checked_sub(credit).unwrap_or(came).max(came)
                     + Duration::from_secs_f64(slice.len as f64 / rate);
                 tokio::time::sleep_until(free).await;
-                lane.send(slice);
+                lane.queue(slice, deadline);
+                lane.flush();
             }
         });
         Ok(())
     }
 
     fn send(&self, slice: Slice) {
-        let _ = self.queue.send((slice, Instant::now()));
+        self.queue(slice, std::time::Instant::now());
+    }
+
+    fn queue(&self, slice: Slice, deadline: std::time::Instant) {
+        let _ = self.queue.send(Waiting { slice, deadline, came: Instant::now() });
     }
 
     fn capacity(&self) -> Capacity {

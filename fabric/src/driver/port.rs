@@ -8,61 +8,85 @@ use std::{
     },
 };
 
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use super::{Contact, Core, board::Traffic, hold::Access};
+use super::{
+    Connection, Core,
+    loan::{Access, Place},
+    rail_table::Traffic,
+    region_table::RegionSet,
+};
 use crate::{
-    Cache, Layout, Pool,
-    pool::{self, Device, Role, Selection, Side, Track, map_runs},
-    protocol::{Label, Patch, RailId},
-    transport::{Error, Payload, Port, Region, Sink, Slice, Source, Span},
+    Cache, Coding, Layout, Pool, Table,
+    pool::{self, Role, Selection, Side, Track, map_runs},
+    protocol::{Extent, Label, Message, RailId},
+    transport::{Codec, Error, Payload, Port, Sink, Slice, Source, Span},
 };
 
-/// A cache's memory, as a lane registers it.
-pub(super) fn regions(cache: &Cache) -> Result<Vec<Region>, Error> {
-    let memory = cache.memory();
-    let file = memory.file().map(|file| file.try_clone_to_owned()).transpose()?.map(Arc::new);
-    let region = |segment: &pool::Segment| {
-        let mut region = Region::host(Span { address: segment.address, len: segment.len });
-        region.file = file.clone();
-        region.cuda_device = if let Device::Cuda(ordinal) = memory.device() { Some(ordinal) } else { None };
-        region
-    };
-    Ok(memory.segments().iter().map(region).collect())
-}
-
-pub(super) struct PeerPort {
+pub(super) struct RailPort {
     pub(super) core: Arc<Core>,
-    pub(super) contact: Arc<Contact>,
+    pub(super) connection: Arc<Connection>,
     pub(super) rail: RailId,
+    pub(super) coding: Coding,
     /// The bytes that coding has saved, for a pacer to give back.
     pub(super) saved: Arc<AtomicUsize>,
     pub(super) traffic: Arc<Traffic>,
     pub(super) failures: mpsc::UnboundedSender<(RailId, Error)>,
+    /// The memory that the lane was opened with, unless it reaches any.
+    pub(super) regions: Mutex<Option<Arc<RegionSet>>>,
 }
 
-impl PeerPort {
-    /// This side's bytes of a patch, in the order that both sides derive from the two caches' shapes.
-    fn payload<const SINK: bool>(&self, access: Access, patch: Patch) -> Result<Payload<SINK>, pool::Error> {
-        let cache = &self.core.cache;
-        let terms = &self.contact.terms;
+impl RailPort {
+    /// Takes the current set in place of an equal one. Returns false if the lane has other memory.
+    pub(super) fn follow(&self, current: &Arc<RegionSet>) -> bool {
+        let mut regions = self.regions.lock();
+        let is_current = regions.as_ref().is_none_or(|regions| regions.has_same_memory(current));
+        regions.iter_mut().filter(|_| is_current).for_each(|regions| *regions = current.clone());
+        is_current
+    }
+
+    fn payload<const SINK: bool>(&self, access: Access, extent: &Extent) -> Result<Payload<SINK>, pool::Error> {
         let role = if SINK { Role::Receiver } else { Role::Sender };
-        let tracks = if SINK { &terms.incoming } else { &terms.outgoing }.tracks_of(&patch);
-        let mut spans = Vec::new();
-        if let Some((pool, theirs)) = cache.pool().zip(terms.between_pools.as_ref()) {
-            spans = spans_in_pool(pool, theirs, role, &access, tracks, patch.steps)?;
-        } else {
-            for track in tracks {
-                // Each track starts a span of its own, since the next may lie in another region.
-                let first = spans.len();
-                track.visit(role, cache, &access.tables, patch.steps.clone(), |run| {
-                    append(&mut spans, first, Span { address: run.address, len: run.len });
-                });
-            }
-        }
-        // SAFETY: the spans lie in the hand-off's pages, which its loan keeps until the gate's value is dropped. A
-        // receiver gave up its only handle to them, and a sender released these tokens as final.
+        let spans = match &*access.place {
+            Place::Pages { cache, tables } => self.spans_in_cache(cache, &tables.read(), role, extent)?,
+            Place::Ranges(ranges) => ranges.cut(&extent.steps),
+        };
+        // SAFETY: the spans lie in the hand-off's memory, which its loan keeps until the gate's value is dropped. A
+        // receiver gave up its only handle to them, and a sender released these tokens as final. For a batch, whoever
+        // registered the regions vouches for that.
         Ok(unsafe { Payload::new(spans, access.gate) }.with_large(access.large))
+    }
+
+    /// This side's bytes of an extent, in the order that both sides derive from the two caches' shapes.
+    fn spans_in_cache(
+        &self,
+        cache: &Cache,
+        tables: &[Table],
+        role: Role,
+        extent: &Extent,
+    ) -> Result<Vec<Span>, pool::Error> {
+        let terms = &self.connection.terms;
+        let tracks = if role == Role::Receiver { &terms.incoming } else { &terms.outgoing }.tracks_of(extent);
+        if let Some((pool, theirs)) = cache.pool().zip(terms.between_pools.as_ref()) {
+            return spans_in_pool(pool, theirs, role, &tables[0], tracks, extent.steps.clone());
+        }
+        let mut spans = Vec::new();
+        for track in tracks {
+            // Each track starts a span of its own, since the next may lie in another region.
+            let first = spans.len();
+            track.visit(role, cache, tables, extent.steps.clone(), |run| {
+                append(&mut spans, first, Span { address: run.address, len: run.len });
+            });
+        }
+        Ok(spans)
+    }
+
+    /// Whether this side would itself send all of it rounded.
+    fn takes_rounded(&self, access: &Access, extent: &Extent) -> bool {
+        let mut tracks = self.connection.terms.incoming.tracks_of(extent).iter();
+        matches!(*access.place, Place::Pages { .. })
+            && tracks.all(|track| matches!(self.coding.codec(track), Some(Codec::Fp8(_))))
     }
 }
 
@@ -71,11 +95,11 @@ fn spans_in_pool(
     pool: &Pool,
     theirs: &Layout,
     role: Role,
-    access: &Access,
+    table: &Table,
     tracks: &[Track],
     tokens: Range<usize>,
 ) -> Result<Vec<Span>, pool::Error> {
-    let ours = pool.side(&access.tables[0].pages);
+    let ours = pool.side(&table.pages);
     let theirs = Side::remote(theirs);
     let [source, destination] = if role == Role::Sender { [ours, theirs] } else { [theirs, ours] };
     let heads = tracks.first().map(|track| track.heads.clone()).unwrap_or_default();
@@ -99,41 +123,53 @@ fn append(spans: &mut Vec<Span>, kept: usize, span: Span) {
     }
 }
 
-impl Port for PeerPort {
+impl Port for RailPort {
     fn source(&self, slice: Slice) -> Option<Source> {
         let label = Label::from_tag(&slice.tag);
         let (access, codec) = self.core.with(|machine, _| {
-            machine.source(self.contact.id, self.rail, &label).map(|(loan, codec)| (loan.access(), codec))
+            let (loan, codec) = machine.sends.source(self.connection.id, self.rail, &label)?;
+            // Any peer may take an offer, even one whose lane does not reach the offer's memory.
+            let is_reachable = !loan.uses_added_memory() || self.connection.check_knows_regions().is_ok();
+            is_reachable.then(|| (loan.access(), codec))
         })?;
-        Some(self.payload(access, label.patch).ok()?.with_codec(codec))
+        Some(self.payload(access, &label.extent).ok()?.with_codec(codec))
     }
 
     fn coded(&self, slice: Slice, bytes: usize) {
         self.saved.fetch_add(slice.len.saturating_sub(bytes), Relaxed);
-        self.core.with(|machine, _| machine.coded(self.contact.id, self.rail, &Label::from_tag(&slice.tag), bytes));
+        let label = Label::from_tag(&slice.tag);
+        self.core.with(|machine, _| machine.sends.coded(self.connection.id, self.rail, &label, bytes));
     }
 
     fn sink(&self, slice: Slice) -> Result<Sink, Error> {
         let label = Label::from_tag(&slice.tag);
-        let access = self.core.with(|machine, _| {
-            machine.sink(self.contact.id, &label, slice.len).map(|loan| loan.map(|loan| loan.access()))
+        let wanted = self.core.with(|machine, _| {
+            let wanted = machine.receives.sink(self.connection.id, &label, slice.len)?;
+            Ok::<_, Error>(wanted.map(|(loan, deadline)| (loan.access(), deadline)))
         })?;
-        match access {
-            Some(access) => self.payload(access, label.patch).map_err(|error| Error::Protocol(error.to_string())),
-            None => Ok(Sink::closed(slice.len)),
-        }
+        let Some((access, deadline)) = wanted else { return Ok(Sink::closed(slice.len)) };
+        let takes_rounded = self.takes_rounded(&access, &label.extent);
+        let sink = self.payload(access, &label.extent).map_err(|error| Error::Protocol(error.to_string()))?;
+        Ok(sink.with_deadline(deadline).with_rounding(takes_rounded))
     }
 
     fn landed(&self, slice: Slice) -> bool {
         self.traffic.received.fetch_add(slice.len as u64, Relaxed);
-        self.core.with(|machine, _| machine.landed(self.contact.id, &Label::from_tag(&slice.tag)))
+        self.core.with(|machine, _| machine.receives.landed(self.connection.id, &Label::from_tag(&slice.tag)))
     }
 
     fn delivered(&self, slice: Slice, kept: bool) {
         if kept {
             self.traffic.sent.fetch_add(slice.len as u64, Relaxed);
         }
-        self.core.with(|machine, now| machine.delivered(self.contact.id, self.rail, slice, kept, now));
+        self.core.with(|machine, now| machine.sends.delivered(self.connection.id, self.rail, slice, kept, now));
+    }
+
+    fn hear(&self, message: &[u8]) {
+        if let Ok(commit @ Message::CommitGroups { .. }) = postcard::from_bytes(message) {
+            // If it is wrong, so is its copy on the session, which then ends.
+            let _ = self.core.with(|machine, now| machine.on_message(self.connection.id, commit, now));
+        }
     }
 
     fn failed(&self, error: Error) {
@@ -142,8 +178,8 @@ impl Port for PeerPort {
     }
 }
 
-impl Drop for PeerPort {
+impl Drop for RailPort {
     fn drop(&mut self) {
-        self.core.with(|machine, _| machine.rail_cleared(self.contact.id, self.rail));
+        self.core.with(|machine, _| machine.sends.rail_cleared(self.connection.id, self.rail));
     }
 }

@@ -4,6 +4,7 @@ use std::{
     num::NonZero,
     sync::{Arc, mpsc},
     thread,
+    time::Duration,
 };
 
 use tokio::{
@@ -13,6 +14,9 @@ use tokio::{
 
 use super::{Awaited, Core, Host, control::FAREWELL, watcher::Watcher};
 use crate::{Cache, Error, Options, transport};
+
+/// They register and map memory while lanes open, and end soon after.
+const SET_UP_THREADS: usize = 8;
 
 pub(crate) struct Running {
     pub(crate) host: Arc<Host>,
@@ -27,7 +31,13 @@ impl Running {
     pub(crate) fn start(cache: Cache, options: Options) -> Result<Self, Error> {
         // Only the `quic` lane does heavy work here, and one session's share of it cannot be split.
         let threads = (thread::available_parallelism().map_or(1, NonZero::get) / 4).clamp(1, 4);
-        let runtime = Builder::new_multi_thread().worker_threads(threads).thread_name("kvfabric").enable_all().build();
+        let runtime = Builder::new_multi_thread()
+            .worker_threads(threads)
+            .thread_name("kvfabric")
+            .max_blocking_threads(SET_UP_THREADS)
+            .thread_keep_alive(Duration::from_millis(100))
+            .enable_all()
+            .build();
         let runtime = runtime.map_err(transport::Error::from)?;
         let handle = runtime.handle().clone();
         let _inside = handle.enter();
@@ -40,7 +50,8 @@ impl Running {
             }
         };
         let core = host.core.clone();
-        handle.spawn(async move { core.keep_time().await });
+        let patience = host.options.patience();
+        handle.spawn(async move { tokio::join!(core.keep_time(), core.watch_rails(patience)) });
         Ok(Self {
             listening: handle.spawn(host.clone().listen()),
             host,
@@ -50,7 +61,7 @@ impl Running {
         })
     }
 
-    pub(crate) fn core(&self) -> &Core {
+    pub(crate) fn core(&self) -> &Arc<Core> {
         &self.host.core
     }
 

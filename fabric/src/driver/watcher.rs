@@ -25,7 +25,7 @@ impl Watcher {
     pub(super) fn watch(&self, core: &Arc<Core>, awaited: Awaited) {
         match self.0.get_or_init(|| start(core.clone())) {
             Ok(queue) => {
-                core.with(|machine, _| machine.promise(awaited.key));
+                core.with(|machine, _| machine.sends.promise(awaited.key));
                 let _ = queue.send(awaited);
             }
             Err(error) => core.with(|machine, now| machine.cancel(awaited.key, &error.to_string(), now)),
@@ -39,7 +39,7 @@ fn start(core: Arc<Core>) -> io::Result<mpsc::Sender<Awaited>> {
         for Awaited { event, key, layer, end } in queued {
             let passed = event.wait();
             core.with(|machine, now| match passed {
-                Ok(()) => machine.fulfil(key, layer, end, now),
+                Ok(()) => machine.sends.fulfil(key, layer, end, now),
                 Err(error) => machine.cancel(key, &error.to_string(), now),
             });
         }

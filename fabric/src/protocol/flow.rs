@@ -1,6 +1,9 @@
 //! What a rail has been measured to do, and from that, how much to keep in flight and how large to cut slices.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use crate::transport::Capacity;
 
@@ -20,28 +23,48 @@ const MAX_WINDOW: usize = 16 << 20;
 /// takes 100 µs whole, and 200 µs in two halves.
 const SHORTEST_SLICE: f64 = 150e-6;
 const SMALLEST_SLICE: usize = 16 << 10;
+/// Until this much has crossed since the rail was idle, the time is all wake-ups, and says nothing of the rate.
+const LEAST_MEASURABLE: usize = 64 << 10;
+/// A slice that finds the rail idle may wait for cores at both ends. Of this many such slices, the fastest gives the rate.
+const STARTS: usize = 8;
+/// The weight of the latest such slice in the usual wait.
+const DELAY_WEIGHT: f64 = 0.25;
 
 pub(super) struct Flow {
     capacity: Capacity,
     /// The shortest round trip seen, in seconds.
     latency: f64,
+    /// What a slice that finds the rail idle usually waits beyond that, in seconds.
+    delay: f64,
+    /// The seconds for each byte of the last such slices.
+    starts: VecDeque<f64>,
     /// Decaying sums of the bytes delivered, and of the seconds that they took.
     bytes: f64,
     seconds: f64,
     in_flight: usize,
     /// The last delivery, or the end of the last idle spell.
     mark: Instant,
-    was_idle: bool,
+    /// What has been delivered since that idle spell.
+    spell_bytes: usize,
     hurried_until: Instant,
 }
 
 impl Flow {
     pub(super) fn new(mut capacity: Capacity, round_trip: Duration, now: Instant) -> Self {
         capacity.streams = capacity.streams.max(1);
-        // The nominal rate counts as one short measurement, which real ones soon outweigh.
-        let (bytes, seconds) = (capacity.nominal_rate.max(1.0) * SHORTEST_SLICE, SHORTEST_SLICE);
-        let latency = round_trip.as_secs_f64();
-        Self { capacity, latency, bytes, seconds, in_flight: 0, mark: now, was_idle: true, hurried_until: now }
+        Self {
+            capacity,
+            latency: round_trip.as_secs_f64(),
+            delay: 0.0,
+            starts: VecDeque::new(),
+            // The nominal rate counts as one short measurement, which real ones soon outweigh.
+            bytes: capacity.nominal_rate.max(1.0) * SHORTEST_SLICE,
+            seconds: SHORTEST_SLICE,
+            in_flight: 0,
+            mark: now,
+            spell_bytes: 0,
+            hurried_until: now,
+        }
     }
 
     /// Bytes a second.
@@ -52,6 +75,11 @@ impl Flow {
     /// Seconds.
     pub(super) fn latency(&self) -> f64 {
         self.latency
+    }
+
+    /// Seconds.
+    pub(super) fn delay(&self) -> f64 {
+        self.delay
     }
 
     pub(super) fn in_flight(&self) -> usize {
@@ -76,8 +104,9 @@ impl Flow {
         ((self.rate() * (trips * self.latency + slack)) as usize).min(MAX_WINDOW).max(self.capacity.min_window).max(1)
     }
 
-    pub(super) fn has_room(&self) -> bool {
-        self.in_flight < self.window()
+    /// A slice that overtakes others does not wait for them to make room.
+    pub(super) fn has_room(&self, overtakes: bool) -> bool {
+        self.in_flight < self.window().saturating_mul(if overtakes { 2 } else { 1 })
     }
 
     /// Fewer bytes than this are worth a slice only if no more are about to follow.
@@ -96,7 +125,8 @@ impl Flow {
     pub(super) fn sent(&mut self, bytes: usize, now: Instant) {
         if self.in_flight == 0 {
             self.fade((1.0 - (now - self.mark).as_secs_f64() / MEMORY).exp());
-            (self.mark, self.was_idle) = (now, true);
+            self.mark = now;
+            self.spell_bytes = 0;
         }
         self.in_flight += bytes;
     }
@@ -105,18 +135,33 @@ impl Flow {
     /// Returns the seconds that it took of the link.
     pub(super) fn delivered(&mut self, bytes: usize, kept: bool, sent: Instant, now: Instant) -> f64 {
         self.in_flight -= bytes;
-        let mut took = (now - std::mem::replace(&mut self.mark, now)).as_secs_f64();
-        let was_idle = std::mem::take(&mut self.was_idle);
-        if kept {
-            self.latency = self.latency.min((now - sent).as_secs_f64());
-            if was_idle {
-                took = (took - self.latency).max(took / 2.0);
-            }
+        let took = (now - std::mem::replace(&mut self.mark, now)).as_secs_f64();
+        let is_start = self.spell_bytes == 0;
+        self.spell_bytes += bytes;
+        if !kept {
+            return took;
+        }
+        self.latency = self.latency.min((now - sent).as_secs_f64());
+        let took = if is_start { self.less_the_wait(bytes, took) } else { took };
+        if self.spell_bytes >= LEAST_MEASURABLE {
             self.fade((-took / MEMORY).exp());
             self.bytes += bytes as f64;
             self.seconds += took.max(1e-9);
         }
         took
+    }
+
+    /// Parts the seconds of a slice that found the rail idle into its wait, which it notes, and its time on the link.
+    fn less_the_wait(&mut self, bytes: usize, took: f64) -> f64 {
+        let beyond_latency = (took - self.latency).max(took / 2.0);
+        let mut on_link = beyond_latency.min(bytes as f64 / self.rate());
+        if bytes >= LEAST_MEASURABLE {
+            self.starts.truncate(STARTS - 1);
+            self.starts.push_front(beyond_latency / bytes as f64);
+            on_link = bytes as f64 * self.starts.iter().copied().fold(f64::INFINITY, f64::min);
+        }
+        self.delay += DELAY_WEIGHT * ((took - self.latency - on_link).max(0.0) - self.delay);
+        on_link
     }
 
     pub(super) fn handoff_ended(&mut self) {

@@ -36,6 +36,14 @@ pub(crate) enum Message {
     CommitGroups { serial: Serial, held: Vec<Range<usize>>, account: Account, note: Vec<u8> },
     /// Since 1.1, from a receiver: it still means to take this offer, whose lease starts again.
     Renew { id: u128 },
+    /// Since 1.1, from a writer: it has bytes for these addresses and lengths, under the receiver's fence of that id.
+    Write { batch: u128, fence: u128, places: Vec<(usize, usize)>, within_us: u64 },
+    /// Since 1.1, the answer to `Write`, in place of `Expect`. The other answer is `Decline`.
+    WriteReady { batch: u128, serial: Serial },
+    /// Since 1.1, after a batch's commit: its bytes lie in the receiver's memory.
+    Written { batch: u128 },
+    /// Since 1.1, from the listener: its memory has changed, so the dialer is to open this rail anew.
+    Reopen { place: usize },
 }
 
 /// The part of a report that only the sender knows.
@@ -97,7 +105,7 @@ mod tests {
     #[test]
     fn version_1_1_messages_keep_their_bytes() {
         let wants = Wants { groups: vec![super::super::Ask { tokens: 3..9, needed: 4..8 }], skipped: vec![7] };
-        let cases: [(Message, &[u8]); 3] = [
+        let cases: [(Message, &[u8]); 7] = [
             (
                 Message::ExpectGroups { id: 1, serial: 2, wants, within_us: 5, replicas: 6 },
                 &[7, 1, 2, 1, 3, 9, 4, 8, 1, 7, 5, 6],
@@ -107,6 +115,10 @@ mod tests {
                 &[8, 2, 2, 3, 4, 0, 5, 0, 0, 0, 0, 0, 0, 1, 7],
             ),
             (Message::Renew { id: 3 }, &[9, 3]),
+            (Message::Write { batch: 1, fence: 2, places: vec![(3, 4)], within_us: 5 }, &[10, 1, 2, 1, 3, 4, 5]),
+            (Message::WriteReady { batch: 1, serial: 2 }, &[11, 1, 2]),
+            (Message::Written { batch: 1 }, &[12, 1]),
+            (Message::Reopen { place: 1 }, &[13, 1]),
         ];
         for (message, bytes) in cases {
             assert_eq!(postcard::to_stdvec(&message).unwrap(), bytes);

@@ -45,7 +45,7 @@ pub(super) struct Rail {
 pub(super) struct Rails {
     pub(super) all: Vec<Rail>,
     /// A rail that the peer gave up before this side had added it.
-    pub(super) stillborn: Option<RailId>,
+    pub(super) given_up_early: Option<RailId>,
 }
 
 impl Rails {
@@ -69,15 +69,16 @@ impl Rails {
 
     /// The rail that would finish the next slice of `ready` bytes first, and that slice's size. It gives none if waiting
     /// for a rail that is full now is faster.
-    pub(super) fn choose(&self, ready: usize) -> Option<(RailId, usize)> {
+    pub(super) fn choose(&self, ready: usize, overtakes: bool) -> Option<(RailId, usize)> {
         let finish = |rail: &Rail, bytes| {
             seconds([rail].into_iter(), bytes) * (1.0 + DISTANCE_COST * f64::from(rail.spec.capacity.distance))
         };
-        let (free, probe) = (self.in_use().filter(|rail| rail.flow.has_room()), ready.min(PROBE_BYTES));
+        let free = self.in_use().filter(|rail| rail.flow.has_room(overtakes));
+        let probe = ready.min(PROBE_BYTES);
         let best = free.min_by(|a, b| finish(a, probe).total_cmp(&finish(b, probe)))?;
         let share = ready as f64 * best.flow.rate() / self.in_use().map(|rail| rail.flow.rate()).sum::<f64>();
         let size = best.flow.slice_bytes((share.round() as usize).max(ready.min(best.flow.worthwhile())));
-        let full = self.in_use().filter(|rail| !rail.flow.has_room());
+        let full = self.in_use().filter(|rail| !rail.flow.has_room(overtakes));
         (seconds([best].into_iter(), size) <= seconds(full, ready)).then_some((best.spec.id, size))
     }
 
@@ -89,15 +90,20 @@ impl Rails {
     pub(super) fn estimate(&self, bytes: usize, now: Instant) -> Duration {
         let ahead = seconds(self.in_use(), 0);
         let quiet = self.in_use().map(|rail| rail.flow.quiet(now).as_secs_f64()).fold(0.0, f64::max);
-        Duration::try_from_secs_f64(seconds(self.in_use(), bytes) + (quiet - ahead).max(0.0)).unwrap_or(Duration::MAX)
+        let delay = self.in_use().map(|rail| rail.flow.delay()).reduce(f64::min).unwrap_or(0.0);
+        Duration::try_from_secs_f64(seconds(self.in_use(), bytes) + delay.max(quiet - ahead)).unwrap_or(Duration::MAX)
     }
 }
 
 /// How long these rails together need for what they have in flight, and `bytes` more. With no rail, it is for ever.
 fn seconds<'a>(rails: impl Iterator<Item = &'a Rail>, bytes: usize) -> f64 {
-    let (mut latency, mut bytes, mut rate) = (f64::INFINITY, bytes as f64, f64::MIN_POSITIVE);
+    let mut latency = f64::INFINITY;
+    let mut bytes = bytes as f64;
+    let mut rate = f64::MIN_POSITIVE;
     for Rail { flow, .. } in rails {
-        (latency, bytes, rate) = (latency.min(flow.latency()), bytes + flow.in_flight() as f64, rate + flow.rate());
+        latency = latency.min(flow.latency());
+        bytes += flow.in_flight() as f64;
+        rate += flow.rate();
     }
     latency + bytes / rate
 }

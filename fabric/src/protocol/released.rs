@@ -47,6 +47,10 @@ impl Released {
 
     /// Checks that the groups can grow to `held` without a change to anything that may have left.
     pub(super) fn check_extension(&self, held: &[Range<usize>]) -> Result<(), Error> {
+        if held.len() != self.held.len() {
+            let counts = format!("there are {} page tables for {} groups", held.len(), self.held.len());
+            return Err(Error::Invalid(format!("{counts}; give one for each")));
+        }
         for (group, (old, new)) in self.outline.groups.iter().zip(self.held.iter().zip(held)) {
             if !old.is_empty() && new.start != old.start {
                 let name = &group.name;

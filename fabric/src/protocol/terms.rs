@@ -1,18 +1,51 @@
 //! What two sides settled when they met: which tracks move each way, and in which version of the protocol.
 
-use std::{net::SocketAddr, ops::Range, sync::Arc};
+use std::{
+    net::SocketAddr,
+    ops::Range,
+    sync::{Arc, LazyLock},
+};
 
-use super::Patch;
+use super::Extent;
 use crate::{
-    Cache, Error, Layout,
-    pool::{Outline, Role, Track, pair},
+    Cache, DType, Error, Layout,
+    pool::{GroupOutline, LayerOutline, Outline, PlaneOutline, Role, Stripe, Track, Unit, pair},
     transport::Slice,
 };
 
 /// A head's weight in an offer. It is large, so that its parts add up when they are rounded up.
 const HEAD_WEIGHT: u128 = 1 << 64;
 
+/// A batch write, as the hand-off that it is: one layer, in which each token is a byte.
+pub(super) struct Batch {
+    pub(super) outline: Arc<Outline>,
+    pub(super) plan: Arc<Plan>,
+}
+
+pub(super) static BATCH: LazyLock<Batch> = LazyLock::new(|| {
+    let name = String::from("bytes");
+    let group = GroupOutline { name: name.clone(), block_tokens: Some(1), stripe: Stripe::new(1, 1, 0) };
+    let layer = LayerOutline { name: name.clone(), group: 0, planes: 0..1 };
+    let plane = PlaneOutline {
+        name,
+        format: DType::Fp8.into(),
+        heads: 0..1,
+        head_bytes: 1,
+        replicas: 1,
+        unit: Unit::Tokens(1),
+        rows: 1,
+        row_stride: 1,
+        head_stride: 1,
+        joins_previous: false,
+    };
+    Batch {
+        outline: Arc::new(Outline { groups: vec![group], layers: vec![layer], planes: vec![plane] }),
+        plan: Arc::new(Plan { tracks: vec![Track::of_bytes()], first: 0, groups: [1, 1] }),
+    }
+});
+
 /// One side's cache.
+#[derive(PartialEq)]
 pub(crate) struct Shape {
     pub(crate) outline: Arc<Outline>,
     /// For a pool.
@@ -125,21 +158,21 @@ impl Plan {
         })
     }
 
-    /// The places of a patch's tracks in this plan, if it has them all.
-    pub(super) fn places(&self, patch: &Patch) -> Option<Range<usize>> {
-        let places = patch.tracks.start.checked_sub(self.first)?..patch.tracks.end.checked_sub(self.first)?;
+    /// The places of an extent's tracks in this plan, if it has them all.
+    pub(super) fn places(&self, extent: &Extent) -> Option<Range<usize>> {
+        let places = extent.tracks.start.checked_sub(self.first)?..extent.tracks.end.checked_sub(self.first)?;
         (!places.is_empty() && places.end <= self.tracks.len()).then_some(places)
     }
 
-    pub(crate) fn tracks_of(&self, patch: &Patch) -> &[Track] {
-        &self.tracks[self.places(patch).unwrap_or_default()]
+    pub(crate) fn tracks_of(&self, extent: &Extent) -> &[Track] {
+        &self.tracks[self.places(extent).unwrap_or_default()]
     }
 
-    /// The size of a patch, unless it is past a slice's limits.
-    pub(crate) fn bytes(&self, patch: &Patch) -> Option<usize> {
-        let tracks = self.tracks_of(patch).iter();
-        let runs = tracks.clone().map(|track| track.step_runs).sum::<usize>().saturating_mul(patch.steps.len());
-        let bytes = tracks.map(|track| track.bytes(&patch.steps)).fold(0, usize::saturating_add);
+    /// The size of an extent, unless it is past a slice's limits.
+    pub(crate) fn bytes(&self, extent: &Extent) -> Option<usize> {
+        let tracks = self.tracks_of(extent).iter();
+        let runs = tracks.clone().map(|track| track.step_runs).sum::<usize>().saturating_mul(extent.steps.len());
+        let bytes = tracks.map(|track| track.bytes(&extent.steps)).fold(0, usize::saturating_add);
         (runs <= Slice::MAX_SPANS && bytes <= Slice::MAX_BYTES).then_some(bytes)
     }
 }

@@ -1,14 +1,12 @@
 """The decode side in a vLLM worker. Each step looks at how the loads stand, and only an idle engine waits for them."""
 
 import contextlib
-import os
-import select
 import time
 from dataclasses import dataclass, field
 
 from vllm.logger import init_logger
 
-from .. import _native
+from .._completions import Completions
 from .._peer import Peer
 from .._pending import Pending, Report
 from ..errors import AbortedError, Error, MismatchError
@@ -21,7 +19,7 @@ logger = init_logger("vllm.kvfabric")
 # An idle step of vLLM's takes about a millisecond, and no hook tells of a request that comes during a wait between two.
 # So a wait is this share of the time that the engine has been idle, up to a limit.
 WAIT_SHARE = 0.1
-LONGEST_WAIT_MS = 25
+LONGEST_WAIT = 0.025
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Receiver:
         self.loadings: dict[int, Loading] = {}
         self.news = News()
         self.ended: list[Ended] = []
-        self.bell = _native.Bell()
+        self.completions = Completions()
         self.idle_since = time.monotonic()
 
     def begin(self, orders: Orders) -> None:
@@ -77,13 +75,9 @@ class Receiver:
 
     def wait(self) -> None:
         """vLLM steps in a loop while a load is under way. This slows the loop, and returns as soon as one moves on."""
-        with contextlib.suppress(BlockingIOError):
-            os.read(self.bell.fileno(), 8)
         self.advance_all()
         if not self.news.loads_ended:
-            waiter = select.poll()
-            waiter.register(self.bell.fileno(), select.POLLIN)
-            waiter.poll(min(WAIT_SHARE * 1000 * (time.monotonic() - self.idle_since), LONGEST_WAIT_MS))
+            self.completions.next(min(WAIT_SHARE * (time.monotonic() - self.idle_since), LONGEST_WAIT))
 
     def collect(self) -> tuple[News, list[Ended]]:
         self.advance_all()
@@ -93,6 +87,9 @@ class Receiver:
         return news, ended
 
     def advance_all(self) -> None:
+        # Every load is looked at, so only what ends from now on need end a wait.
+        while self.completions.next(0):
+            pass
         for ticket, loading in list(self.loadings.items()):
             request = loading.load.request
             whole = True
@@ -115,7 +112,7 @@ class Receiver:
         load = loading.load
         for cache in self.caches[len(loading.meetings) :]:
             loading.meetings.append(cache.peers.meet(load.source.addresses))
-            loading.meetings[-1]._operation.watch(self.bell)
+            self.completions.add(loading.meetings[-1])
         if not all(meeting.done() for meeting in loading.meetings):
             return False
         if loading.declined:
@@ -134,7 +131,7 @@ class Receiver:
         loading.lane = peers[0].lane
         tables = cache.tables(load.groups)
         receive = cache.fabric.receive(peers, load.source.id, tables, 0, timeout=self.settings.load_timeout)
-        receive._operation.watch(self.bell)
+        self.completions.add(receive)
         cache.zero_tails(load.groups, self.zeroes_blocks)
         return receive
 

@@ -29,6 +29,7 @@ NEEDS = {
     "vllm.model_executor.layers.mamba.mamba_utils": ["is_conv_state_dim_first"],
     "vllm.v1.core.block_pool": ["BlockPool.touch", "BlockPool.free_blocks"],
     "vllm.v1.core.kv_cache_manager": ["KVCacheManager.get_blocks"],
+    "vllm.v1.core.sched.output": ["SchedulerOutput.has_sync_kv_loads"],
     "vllm.v1.core.single_type_kv_cache_manager": ["SingleTypeKVCacheManager.get_num_skipped_tokens"],
     "vllm.v1.kv_cache_interface": [
         "KVCacheGroup.kv_cache_specs|KVCacheGroupSpec.kv_cache_spec",

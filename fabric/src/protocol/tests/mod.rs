@@ -15,7 +15,8 @@ use std::{
 };
 
 use super::{
-    Action, Ask, Key, Label, Machine, Message, PeerId, RailId, RailSpec, ReceiveSpec, Released, SendSpec, Shape, Terms,
+    Action, Ask, Key, Label, Landing, Machine, Message, Patience, PeerId, RailId, RailSpec, ReceiveSpec, Released,
+    SendSpec, Shape, Terms,
 };
 use crate::{
     DType, Error, HandoffId, Layout, Pool, Report,
@@ -50,7 +51,7 @@ struct Pair {
     /// Lanes that the sender, and the receiver, have dropped but that have not let go yet.
     dropped: [Vec<RailId>; 2],
     sent: HashMap<u128, Result<Report, Error>>,
-    received: HashMap<u128, Result<(Report, Vec<u8>), Error>>,
+    received: HashMap<u128, Result<Landing, Error>>,
 }
 
 impl Pair {
@@ -63,7 +64,7 @@ impl Pair {
         let terms = Terms::new(([127, 0, 0, 1], 1).into(), minor, &SHAPE, &SHAPE).unwrap();
         let [sender, receiver] = [(); 2].map(|()| {
             let mut machine = Machine::new();
-            machine.add_peer(PEER, terms.clone());
+            machine.add_peer(PEER, terms.clone().into());
             machine
         });
         let (to_receiver, to_sender, lane, dropped, sent, received) = Default::default();
@@ -74,7 +75,7 @@ impl Pair {
 
     fn add_rail(&mut self, id: RailId, capacity: Capacity, standby: bool) {
         for machine in [&mut self.sender, &mut self.receiver] {
-            machine.add_rail(PEER, spec(id, capacity, standby), self.now).unwrap();
+            machine.sends.add_rail(PEER, spec(id, capacity, standby), self.now).unwrap();
         }
     }
 
@@ -85,7 +86,7 @@ impl Pair {
     fn send(&mut self, id: u128, tokens: usize, seconds: u64) -> Result<Key, Error> {
         let deadline = self.after(seconds);
         let spec = SendSpec { peer: Some(PEER), id: HandoffId(id), released: released(&SHAPE, tokens, 0), deadline };
-        self.sender.send(spec, id, self.now)
+        self.sender.sends.start(spec, id, self.now)
     }
 
     fn receive(&mut self, id: u128, tokens: Range<usize>, seconds: u64) -> Result<Key, Error> {
@@ -95,21 +96,25 @@ impl Pair {
             deadline: self.after(seconds),
             replicas: 0,
         };
-        self.receiver.gather(spec, &[PEER], id, self.now)
+        self.receiver.receives.start(spec, &[PEER], id, self.now)
     }
 
     /// Moves what the machines ask for into the queues.
     fn collect(&mut self) {
         let sides = [(&mut self.sender, &mut self.to_receiver), (&mut self.receiver, &mut self.to_sender)];
         for ((machine, outbox), dropped) in sides.into_iter().zip(&mut self.dropped) {
-            for action in machine.actions.drain(..) {
+            for action in machine.take_actions() {
                 match action {
-                    Action::Tell(_, message) => outbox.push_back(message),
-                    Action::Send(_, rail, slice) => self.lane.push_back((rail, slice)),
+                    Action::Tell(_, message) | Action::Commit(_, message, _) => outbox.push_back(message),
+                    Action::Send(_, rail, slice, _) => self.lane.push_back((rail, slice)),
                     Action::DropRail(_, rail, _) => dropped.push(rail),
-                    Action::SendEnded(id, outcome) => assert!(self.sent.insert(id, outcome).is_none(), "ended twice"),
-                    Action::ReceiveEnded(id, end) => assert!(self.received.insert(id, end).is_none(), "ended twice"),
                 }
+            }
+            for ended in machine.sends.ended.drain(..) {
+                assert!(self.sent.insert(ended.value, ended.outcome).is_none(), "ended twice");
+            }
+            for ended in machine.receives.ended.drain(..) {
+                assert!(self.received.insert(ended.value, ended.outcome).is_none(), "ended twice");
             }
         }
     }
@@ -130,9 +135,9 @@ impl Pair {
         let (rail, slice) = self.lane.pop_front()?;
         let label = Label::from_tag(&slice.tag);
         self.now += Duration::from_secs_f64(slice.len as f64 / rate);
-        self.receiver.sink(PEER, &label, slice.len).unwrap();
-        let kept = self.receiver.landed(PEER, &label);
-        self.sender.delivered(PEER, rail, slice, kept, self.now);
+        self.receiver.receives.sink(PEER, &label, slice.len).unwrap();
+        let kept = self.receiver.receives.landed(PEER, &label);
+        self.sender.sends.delivered(PEER, rail, slice, kept, self.now);
         self.talk();
         Some(label)
     }
@@ -145,7 +150,7 @@ impl Pair {
     fn start(&mut self, id: u128, tokens: usize, seconds: u64) {
         self.receive(id, 0..tokens, seconds).unwrap();
         let key = self.send(id, tokens, seconds).unwrap();
-        self.sender.commit(key, Vec::new(), self.now);
+        self.sender.sends.commit(key, Vec::new(), self.now);
         self.talk();
     }
 }

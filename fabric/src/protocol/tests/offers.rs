@@ -7,13 +7,13 @@ const OTHER: PeerId = PeerId(1);
 
 fn offer(pair: &mut Pair, seconds: u64) {
     let spec = SendSpec { peer: None, id: ID, released: released(&SHAPE, 8, 8), deadline: pair.after(seconds) };
-    let key = pair.sender.send(spec, 1, pair.now).unwrap();
-    pair.sender.commit(key, Vec::new(), pair.now);
+    let key = pair.sender.sends.start(spec, 1, pair.now).unwrap();
+    pair.sender.sends.commit(key, Vec::new(), pair.now);
 }
 
 /// Returns whether the send has ended.
 fn renew_and_wait(pair: &mut Pair, seconds: u64) -> bool {
-    pair.receiver.renew(PEER, ID);
+    pair.receiver.receives.renew(PEER, ID);
     pair.talk();
     pair.now = pair.after(seconds);
     pair.sender.expire(pair.now);
@@ -46,15 +46,15 @@ fn a_lease_ends_when_the_renewals_stop_and_a_send_has_none() {
 #[test]
 fn a_peer_of_version_1_0_is_sent_no_renewal() {
     let mut pair = Pair::speaking(0, gigabyte_lane());
-    pair.receiver.renew(PEER, ID);
-    assert!(pair.receiver.actions.is_empty());
+    pair.receiver.receives.renew(PEER, ID);
+    assert!(pair.receiver.take_actions().next().is_none());
 }
 
 #[test]
 fn a_second_receiver_hears_at_once_whenever_it_asks() {
     for asks_at in 0..3 {
         let mut pair = Pair::new(gigabyte_lane());
-        pair.sender.add_peer(OTHER, pair.sender.links[&PEER].terms.clone());
+        pair.sender.add_peer(OTHER, Terms::new(([127, 0, 0, 1], 2).into(), 1, &SHAPE, &SHAPE).unwrap().into());
         let expect = Message::Expect { id: ID.0, serial: 77, tokens: 0..8, within_us: 1 << 30, replicas: 0 };
         pair.receive(1, 0..8, 10).unwrap();
         pair.talk();
@@ -68,8 +68,8 @@ fn a_second_receiver_hears_at_once_whenever_it_asks() {
         if asks_at == 0 {
             offer(&mut pair, 10);
         }
-        let refused = |action: &&Action<_, _>| matches!(action, Action::Tell(_, Message::Abort { reason, .. }) if reason.contains("has taken the offer"));
-        assert_eq!(pair.sender.actions.iter().filter(refused).count(), 1, "asking at {asks_at}");
+        let refused = |action: &Action| matches!(action, Action::Tell(_, Message::Abort { reason, .. }) if reason.contains("has taken the offer"));
+        assert_eq!(pair.sender.take_actions().filter(refused).count(), 1, "asking at {asks_at}");
     }
 }
 

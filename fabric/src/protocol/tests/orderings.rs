@@ -95,24 +95,24 @@ impl World {
                 released: released(&SHAPE, tokens, cached),
                 deadline: pair.after(random.u64(1..9)),
             };
-            user.send = pair.sender.send(spec, id, pair.now).ok();
+            user.send = pair.sender.sends.start(spec, id, pair.now).ok();
         } else if let Some((key, (layer, end))) =
             user.send.filter(|_| random.bool()).and_then(|key| Some((key, user.queued.pop_front()?)))
         {
             user.written[layer] = user.written[layer].max(end);
-            pair.sender.fulfil(key, layer, end, pair.now);
+            pair.sender.sends.fulfil(key, layer, end, pair.now);
         } else if let Some(key) = user.send.filter(|_| !user.committed) {
             if random.u8(..8) == 0 {
                 user.committed = true;
-                pair.sender.commit(key, vec![id as u8], pair.now);
+                pair.sender.sends.commit(key, vec![id as u8], pair.now);
             } else {
                 let (layer, end) = (random.usize(..LAYERS), random.usize(..=user.sender_tokens + 1));
                 if random.bool() {
                     user.queued.push_back((layer, end));
-                    pair.sender.promise(key);
+                    pair.sender.sends.promise(key);
                 } else {
                     user.written[layer] = user.written[layer].max(end);
-                    pair.sender.release(key, layer, end, pair.now);
+                    pair.sender.sends.release(key, layer, end, pair.now);
                 }
             }
         }
@@ -134,10 +134,10 @@ impl World {
             (true, Some(key), _) => pair.sender.cancel(key, "no", pair.now),
             (false, _, Some(key)) => pair.receiver.cancel(key, "no", pair.now),
             (true, ..) if !std::mem::replace(&mut user.sender_came, true) => {
-                pair.sender.reject(PEER, HandoffId(id), "no", pair.now)
+                pair.sender.sends.reject(PEER, HandoffId(id), "no", pair.now)
             }
             (false, ..) if !std::mem::replace(&mut user.receiver_came, true) => {
-                pair.receiver.decline(PEER, HandoffId(id), "no", pair.now)
+                pair.receiver.receives.decline(PEER, HandoffId(id), "no")
             }
             _ => {}
         }
@@ -148,7 +148,7 @@ impl World {
         match random.u8(..3) {
             0 if !pair.lane.is_empty() => {
                 let (rail, slice) = pair.lane.remove(random.usize(..pair.lane.len())).unwrap();
-                match pair.sender.source(PEER, rail, &Label::from_tag(&slice.tag)) {
+                match pair.sender.sends.source(PEER, rail, &Label::from_tag(&slice.tag)) {
                     Some((&id, _)) => self.crossing.push((rail, slice, id)),
                     None => self.answers.push((rail, slice, false)),
                 }
@@ -159,21 +159,21 @@ impl World {
                     return;
                 }
                 let label = Label::from_tag(&slice.tag);
-                if let Some(&to) = pair.receiver.sink(PEER, &label, slice.len).unwrap() {
+                if let Some((&to, _)) = pair.receiver.receives.sink(PEER, &label, slice.len).unwrap() {
                     assert!(!pair.received.contains_key(&to), "a late write");
                     for (layer, token) in
-                        label.patch.tracks.clone().flat_map(|l| label.patch.steps.clone().map(move |t| (l, t)))
+                        label.extent.tracks.clone().flat_map(|l| label.extent.steps.clone().map(move |t| (l, t)))
                     {
                         let held = !pair.sent.contains_key(&from) && token < self.users[from as usize].written[layer];
                         let earlier = self.users[to as usize].cells.insert((layer, token), held && from == to);
                         assert!(earlier.is_none() || !self.cleared.is_empty(), "a cell moved twice");
                     }
                 }
-                self.answers.push((rail, slice, pair.receiver.landed(PEER, &label)));
+                self.answers.push((rail, slice, pair.receiver.receives.landed(PEER, &label)));
             }
             2 if !self.answers.is_empty() => {
                 let (rail, slice, kept) = self.answers.swap_remove(random.usize(..self.answers.len()));
-                pair.sender.delivered(PEER, rail, slice, kept, pair.now);
+                pair.sender.sends.delivered(PEER, rail, slice, kept, pair.now);
             }
             _ => {}
         }
@@ -186,16 +186,16 @@ impl World {
         let rail = self.random.u32(..=self.newest[side]);
         match self.random.u8(..8) {
             0 if may_fail && rail != STANDBY => {
-                machine.rail_failed(PEER, rail, crate::transport::Error::Io("cut".into()), pair.now).unwrap();
+                machine.sends.rail_failed(PEER, rail, crate::transport::Error::Io("cut".into()), pair.now).unwrap();
             }
             // Rails are opened one at a time, by both sides.
             1 if self.newest[side] < self.newest[1 - side] + RailId::from(may_fail && rail == 0) => {
                 self.newest[side] += 1;
-                machine.add_rail(PEER, spec(self.newest[side], self.capacity, false), pair.now).unwrap();
+                machine.sends.add_rail(PEER, spec(self.newest[side], self.capacity, false), pair.now).unwrap();
             }
             2 if !pair.dropped[side].is_empty() => {
                 let rail = pair.dropped[side].remove(0);
-                machine.rail_cleared(PEER, rail);
+                machine.sends.rail_cleared(PEER, rail);
                 self.cleared.extend((side == 1).then_some(rail));
             }
             _ => {}
@@ -245,7 +245,7 @@ impl World {
         for (id, user) in (0..).zip(&self.users) {
             assert_eq!(self.pair.sent.contains_key(&id), user.send.is_some(), "send {id} hangs");
             assert_eq!(self.pair.received.contains_key(&id), user.receive.is_some(), "receive {id} hangs");
-            if let Some(Ok((report, note))) = self.pair.received.get(&id) {
+            if let Some(Ok(Landing { report, note })) = self.pair.received.get(&id) {
                 let tokens = user.asked.start..user.sender_tokens.clamp(user.asked.start, user.asked.end);
                 let whole = (0..LAYERS).flat_map(|layer| tokens.clone().map(move |token| ((layer, token), true)));
                 assert_eq!(user.cells, whole.collect(), "hand-off {id} was committed, but is not whole");
@@ -257,20 +257,7 @@ impl World {
             }
         }
         for machine in [&self.pair.sender, &self.pair.receiver] {
-            assert_eq!(
-                machine.sends.len() + machine.receives.len() + machine.offers.len() + machine.deadlines.len(),
-                0
-            );
-            for link in machine.links.values().filter(|_| self.alive == [true; 2]) {
-                assert_eq!(
-                    link.expected.len()
-                        + link.sends.len()
-                        + link.queue.len()
-                        + link.flights.len()
-                        + link.receiving.len(),
-                    0
-                );
-            }
+            assert!(machine.is_empty(self.alive == [true; 2]));
         }
         self.pair.received.values().filter(|outcome| outcome.is_ok()).count()
     }

@@ -63,8 +63,8 @@ impl World {
             let Ok(terms) = Terms::new(([127, 0, 0, 1], 1).into(), minor, &ranks[a].shape, &ranks[b].shape) else {
                 continue;
             };
-            ranks[a].machine.add_peer(PeerId(b as u64), terms);
-            ranks[a].machine.add_rail(PeerId(b as u64), spec(0, gigabyte_lane(), false), now).unwrap();
+            ranks[a].machine.add_peer(PeerId(b as u64), terms.into());
+            ranks[a].machine.sends.add_rail(PeerId(b as u64), spec(0, gigabyte_lane(), false), now).unwrap();
             ranks[a].peers.push(PeerId(b as u64));
             wires.push((a, b, VecDeque::new()));
         }
@@ -77,16 +77,16 @@ impl World {
         let started = match rank.key {
             None if index >= self.senders => {
                 let spec = ReceiveSpec { id: ID, asks: vec![Ask::up_to(2..TOKENS)], deadline, replicas: rank.replicas };
-                rank.machine.gather(spec, &rank.peers, (), now)
+                rank.machine.receives.start(spec, &rank.peers, (), now)
             }
-            None if self.pull => rank.machine.send(spec, (), now),
-            None => rank.machine.scatter(spec, &rank.peers, (), now),
+            None if self.pull => rank.machine.sends.start(spec, (), now),
+            None => rank.machine.sends.scatter(spec, &rank.peers, (), now),
             Some(key) if index < self.senders && rank.written < TOKENS => {
                 rank.written += 3;
-                rank.machine.extend(key, std::slice::from_ref(&(0..rank.written)), |()| Ok(())).unwrap();
-                rank.machine.release(key, rank.written % rank.layout.layers, usize::MAX, now);
+                rank.machine.sends.extend(key, std::slice::from_ref(&(0..rank.written)), |()| Ok(())).unwrap();
+                rank.machine.sends.release(key, rank.written % rank.layout.layers, usize::MAX, now);
                 if rank.written == TOKENS {
-                    rank.machine.commit(key, vec![1], now);
+                    rank.machine.sends.commit(key, vec![1], now);
                 }
                 return;
             }
@@ -101,20 +101,20 @@ impl World {
         let rank = &mut self.ranks[to];
         match item {
             Some(Item::Message(message)) => rank.machine.on_message(peer, message, self.now).unwrap(),
-            Some(Item::Answer(slice, kept)) => rank.machine.delivered(peer, 0, slice, kept, self.now),
+            Some(Item::Answer(slice, kept)) => rank.machine.sends.delivered(peer, 0, slice, kept, self.now),
             Some(Item::Slice(slice)) => {
                 let label = Label::from_tag(&slice.tag);
-                if rank.machine.sink(peer, &label, slice.len).unwrap().is_some() {
-                    assert!(rank.succeeded.is_none() && label.patch.steps.end <= written);
+                if rank.machine.receives.sink(peer, &label, slice.len).unwrap().is_some() {
+                    assert!(rank.succeeded.is_none() && label.extent.steps.end <= written);
                     for (layer, token) in
-                        label.patch.tracks.clone().flat_map(|l| label.patch.steps.clone().map(move |t| (l, t)))
+                        label.extent.tracks.clone().flat_map(|l| label.extent.steps.clone().map(move |t| (l, t)))
                     {
                         for head in rank.layout.shared_heads(&theirs).unwrap() {
                             assert!(rank.cells.insert([theirs.first_layer + layer, head, token]), "a cell moved twice");
                         }
                     }
                 }
-                let kept = rank.machine.landed(peer, &label);
+                let kept = rank.machine.receives.landed(peer, &label);
                 self.post(to, peer, Item::Answer(slice, kept));
             }
             None => {}
@@ -127,13 +127,17 @@ impl World {
 
     fn collect(&mut self) {
         for index in 0..self.ranks.len() {
-            for action in std::mem::take(&mut self.ranks[index].machine.actions) {
-                let mut end = |well| assert!(self.ranks[index].succeeded.replace(well).is_none(), "ended twice");
+            let Rank { machine, succeeded, .. } = &mut self.ranks[index];
+            let sends = machine.sends.ended.drain(..).map(|ended| ended.outcome.is_ok());
+            for well in sends.chain(machine.receives.ended.drain(..).map(|ended| ended.outcome.is_ok())) {
+                assert!(succeeded.replace(well).is_none(), "ended twice");
+            }
+            for action in Vec::from_iter(machine.take_actions()) {
                 match action {
-                    Action::SendEnded((), outcome) => end(outcome.is_ok()),
-                    Action::ReceiveEnded((), outcome) => end(outcome.is_ok()),
-                    Action::Tell(peer, message) => self.post(index, peer, Item::Message(message)),
-                    Action::Send(peer, _, slice) => self.post(index, peer, Item::Slice(slice)),
+                    Action::Tell(peer, message) | Action::Commit(peer, message, _) => {
+                        self.post(index, peer, Item::Message(message))
+                    }
+                    Action::Send(peer, _, slice, _) => self.post(index, peer, Item::Slice(slice)),
                     Action::DropRail(..) => unreachable!(),
                 }
             }
@@ -172,10 +176,7 @@ fn explore(cancels: bool) -> f64 {
             if succeeded.unwrap_or_else(|| panic!("rank {index} hangs with seed {seed}")) && index >= world.senders {
                 assert_eq!(cells.len(), layout.layers * layout.heads * (TOKENS - 2), "seed {seed}");
             }
-            let links =
-                machine.links.values().map(|link| link.sends.len() + link.expected.len() + link.receiving.len());
-            let own = [machine.sends.len(), machine.receives.len(), machine.gathers.len(), machine.deadlines.len()];
-            assert_eq!(links.chain(own).sum::<usize>() + machine.offers.len(), 0, "seed {seed} leaks");
+            assert!(machine.is_empty(true), "seed {seed} leaks");
         }
         world.ranks.iter().all(|rank| rank.succeeded == Some(true))
     };

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::Terms;
 use crate::{
     Error, HandoffId,
     pool::{Outline, Role},
+    protocol::Terms,
 };
 
 /// For each sender, the tracks that others fill already. The id decides among replicas, which spreads their load.

@@ -9,10 +9,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Contact, greeting::NodeId};
+use super::{Connection, greeting::NodeId};
 
 struct Entry {
-    contact: Arc<Contact>,
+    connection: Arc<Connection>,
     listens_at: Option<SocketAddr>,
     /// It dialled, and `accept` has not returned it yet.
     unseen: bool,
@@ -25,13 +25,13 @@ struct Entries {
 }
 
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct PeerTable {
     entries: Mutex<Entries>,
     changed: Notify,
 }
 
 /// The sole right to open a session with a node.
-pub(super) struct Claim<'a>(&'a Roster, NodeId);
+pub(super) struct Claim<'a>(&'a PeerTable, NodeId);
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
@@ -39,7 +39,7 @@ impl Drop for Claim<'_> {
     }
 }
 
-impl Roster {
+impl PeerTable {
     /// Gives none if a session with the node is live or being opened.
     pub(super) fn claim(&self, node: NodeId) -> Option<Claim<'_>> {
         let mut entries = self.entries();
@@ -51,43 +51,43 @@ impl Roster {
         &self,
         node: NodeId,
         listens_at: Option<SocketAddr>,
-        contact: Arc<Contact>,
+        connection: Arc<Connection>,
         unseen: bool,
-    ) -> Vec<Arc<Contact>> {
+    ) -> Vec<Arc<Connection>> {
         let mut entries = self.entries();
         let stale =
             |old: &NodeId, entry: &mut Entry| *old == node || listens_at.is_some() && entry.listens_at == listens_at;
-        let stale = entries.live.extract_if(stale).map(|(_, entry)| entry.contact).collect();
-        entries.live.insert(node, Entry { contact, listens_at, unseen });
+        let stale = entries.live.extract_if(stale).map(|(_, entry)| entry.connection).collect();
+        entries.live.insert(node, Entry { connection, listens_at, unseen });
         self.changed.notify_waiters();
         stale
     }
 
-    pub(super) fn contacts(&self) -> Vec<Arc<Contact>> {
-        self.entries().live.values().map(|entry| entry.contact.clone()).collect()
+    pub(super) fn connections(&self) -> Vec<Arc<Connection>> {
+        self.entries().live.values().map(|entry| entry.connection.clone()).collect()
     }
 
-    pub(super) async fn wait_for(&self, node: NodeId) -> Arc<Contact> {
-        self.wait(|entries| Some(entries.live.get(&node)?.contact.clone())).await
+    pub(super) async fn wait_for(&self, node: NodeId) -> Arc<Connection> {
+        self.wait(|entries| Some(entries.live.get(&node)?.connection.clone())).await
     }
 
     /// The earliest peer that dialled and has not been returned yet.
-    pub(super) async fn next_unseen(&self) -> Arc<Contact> {
+    pub(super) async fn next_unseen(&self) -> Arc<Connection> {
         self.wait(|entries| {
             let entry =
-                entries.live.values_mut().filter(|entry| entry.unseen).min_by_key(|entry| entry.contact.id.0)?;
+                entries.live.values_mut().filter(|entry| entry.unseen).min_by_key(|entry| entry.connection.id.0)?;
             entry.unseen = false;
-            Some(entry.contact.clone())
+            Some(entry.connection.clone())
         })
         .await
     }
 
-    async fn wait(&self, find: impl Fn(&mut Entries) -> Option<Arc<Contact>>) -> Arc<Contact> {
+    async fn wait(&self, find: impl Fn(&mut Entries) -> Option<Arc<Connection>>) -> Arc<Connection> {
         loop {
             let changed = self.changed.notified();
             let found = find(&mut self.entries());
             match found {
-                Some(contact) => return contact,
+                Some(connection) => return connection,
                 None => changed.await,
             }
         }
@@ -95,7 +95,7 @@ impl Roster {
 
     fn entries(&self) -> parking_lot::MutexGuard<'_, Entries> {
         let mut entries = self.entries.lock();
-        entries.live.retain(|_, entry| entry.contact.check().is_ok());
+        entries.live.retain(|_, entry| entry.connection.check().is_ok());
         entries
     }
 }

@@ -1,6 +1,7 @@
 //! The moments of one hand-off, from which its report is made.
 
 use std::{
+    mem,
     ops::Range,
     sync::Arc,
     time::{Duration, Instant},
@@ -76,10 +77,10 @@ impl Timing {
         }
     }
 
-    pub(super) fn report(self, lane: Arc<str>, groups: Vec<Option<Range<usize>>>, bytes: usize) -> Report {
+    pub(super) fn report(&mut self, lane: Arc<str>, groups: Vec<Option<Range<usize>>>, bytes: usize) -> Report {
         let queued = self.first_sent.zip(self.first_release).map_or(Duration::ZERO, |(sent, released)| sent - released);
         let exposed = self.last_landed - self.last_release;
-        let Self { wire, slices, rails, rerouted, wire_bytes, .. } = self;
+        let Self { wire, rerouted, wire_bytes, .. } = *self;
         Report {
             lane,
             tokens: span_of(&groups),
@@ -89,9 +90,9 @@ impl Timing {
             queued,
             wire,
             exposed,
-            rails,
+            rails: mem::take(&mut self.rails),
             rerouted,
-            slices,
+            slices: mem::take(&mut self.slices),
         }
     }
 }

@@ -5,8 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::PeerId;
-use crate::HandoffId;
+use crate::{HandoffId, protocol::PeerId};
 
 /// A latecomer past either limit waits for its own deadline instead.
 const LIFETIME: Duration = Duration::from_secs(60);

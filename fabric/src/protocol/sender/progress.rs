@@ -1,15 +1,16 @@
 //! How far each track of a send that has met its receiver is ready and sent, and the cutting of slices from that.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Instant};
 
-use super::{Patch, Released, Wants, terms::Plan};
 use crate::{
+    SliceTime,
     pool::{Role, Track},
+    protocol::{Extent, Released, Wants, terms::Plan},
     transport::Slice,
 };
 
 pub(super) struct Progress {
-    plan: Arc<Plan>,
+    pub(super) plan: Arc<Plan>,
     pub(super) wants: Wants,
     /// For each track, the steps that are released and not yet sent.
     ready: Vec<Range<usize>>,
@@ -56,6 +57,14 @@ impl Progress {
         self.ready_bytes > before
     }
 
+    pub(super) fn slice_time(&self, extent: &Extent, sent: Instant, landed: Instant) -> SliceTime {
+        let tracks = self.plan.tracks_of(extent);
+        let layer = |track: &Track| track.end(Role::Sender).layer;
+        let layers = tracks.first().map_or(0, layer)..tracks.last().map_or(0, |track| layer(track) + 1);
+        let tokens = tracks.first().map(|track| track.tokens(&extent.steps)).unwrap_or_default();
+        SliceTime { layers, tokens, sent, landed }
+    }
+
     /// All the steps of a track that move.
     fn steps(&self, index: usize, released: &Released) -> Range<usize> {
         let tokens = self.wants.moving(&self.plan, index, released.held());
@@ -79,7 +88,7 @@ impl Progress {
     }
 
     /// Takes about `most` ready bytes, and at least one step: a part of one track, or several whole ones.
-    pub(super) fn cut(&mut self, most: usize) -> Option<(Patch, usize)> {
+    pub(super) fn cut(&mut self, most: usize) -> Option<(Extent, usize)> {
         self.first_ready += self.ready[self.first_ready..].iter().position(|steps| !steps.is_empty())?;
         let first = self.first_ready;
         let most = most.min(Slice::MAX_BYTES);
@@ -93,7 +102,7 @@ impl Progress {
         self.ready[tracks.clone()].iter_mut().for_each(|ready| ready.start = steps.end);
         self.ready_bytes -= bytes;
         self.sent_bytes += bytes;
-        Some((Patch { tracks: self.plan.first + tracks.start..self.plan.first + tracks.end, steps }, bytes))
+        Some((Extent { tracks: self.plan.first + tracks.start..self.plan.first + tracks.end, steps }, bytes))
     }
 
     /// How many tracks from `first` on fit one slice whole. They have the same steps ready, and take the same codec.
@@ -114,7 +123,8 @@ impl Progress {
 
 /// Where to cut a track that does not fit one slice: at a page's edge if possible.
 fn end_of_part(track: &Track, steps: &Range<usize>, most_bytes: usize) -> usize {
-    let most = (most_bytes / track.step_bytes).min(Slice::MAX_SPANS / track.step_runs).max(1);
+    let most =
+        (most_bytes / track.step_bytes).min(Slice::MAX_SPANS.checked_div(track.step_runs).unwrap_or(usize::MAX)).max(1);
     // Equal parts, so that no crumb is left for a slice of its own.
     let end = steps.start + steps.len().div_ceil(steps.len().div_ceil(most));
     let edges = [end.next_multiple_of(track.batch), end - end % track.batch];
