@@ -8,18 +8,19 @@ import secrets
 import subprocess
 import time
 import urllib.request
+from itertools import product
 from pathlib import Path
 
-from measure import LARGE, TINY, command, head, ours, target
+from measure import LARGE, TINY, ceiling, command, head, ours, target
 
 LINK_GBPS = 2
 
 
 def behind(rounds: int) -> None:
-    turns = [(ours("tcp", TINY), ours("tcp", TINY, "--background", LARGE[0].name)) for _ in range(rounds)]
-    for rank, name in [("p99_ms", "P99"), ("p50_ms", "median")]:
-        ratios = [busy["p99_ms"] / idle[rank] for idle, busy in turns]
-        target(f"`tiny` behind `llama8b-2k` on `tcp`: P99 to its idle {name}", ratios, "≤ 3")
+    for lane, (whose, flags) in product(("shm", "tcp"), {"the same": [], "another": ["--background-peer"]}.items()):
+        busy = ["--background", LARGE[0].name, *flags]
+        ratios = [ours(lane, TINY, *busy)["p99_ms"] / ours(lane, TINY)["p99_ms"] for _ in range(rounds)]
+        target(f"`tiny` behind `llama8b-2k` from {whose} peer, on `{lane}`: P99 to its idle P99", ratios, "≤ 3")
 
 
 def shaped(rounds: int) -> None:
@@ -50,13 +51,21 @@ def shaped(rounds: int) -> None:
 
 
 def senders(rounds: int) -> None:
-    for lane in ("shm", "tcp"):
-        one, many = LARGE[1]._replace(runs=80), LARGE[1]._replace(runs=10)
-        turns = [(ours(lane, one, "--senders", "1"), ours(lane, many, "--senders", "16")) for _ in range(rounds)]
-        target(
-            f"16 senders on `{lane}`: total rate to one's", [b["gb_per_s"] / a["gb_per_s"] for a, b in turns], "≥ 0.9"
-        )
-        target("The slowest one's part of an even share", [b["least_share"] for _, b in turns], "≥ 0.5")
+    one, many = LARGE[1]._replace(runs=80), LARGE[1]._replace(runs=10)
+    turns = [(ours("shm", one, "--senders", "1"), ours("shm", many, "--senders", "16")) for _ in range(rounds)]
+    target("16 senders on `shm`: total rate to one's", [b["gb_per_s"] / a["gb_per_s"] for a, b in turns], "≥ 0.9")
+    target("The slowest one's part of an even share", [b["least_share"] for _, b in turns], "≥ 0.5")
+    for count in (16, 64):
+        # A quarter of the blocks, so that 64 senders fit the host's memory.
+        each = LARGE[1]._replace(blocks=LARGE[1].blocks // 4, runs=320 // count)
+        together = each._replace(blocks=count * each.blocks)
+        shares, least = [], []
+        for _ in range(rounds):
+            result = ours("tcp", each, "--senders", str(count))
+            shares.append(result["gb_per_s"] / (together.nbytes / ceiling("reno", count, together).p50 / 1e6))
+            least.append(result["least_share"])
+        target(f"{count} senders on `tcp`: total rate to the socket ceiling's with {count} connections", shares, "≥ 0.9")
+        target("The slowest one's part of an even share", least, "≥ 0.5")
 
 
 def cpu_seconds(process: str) -> float:

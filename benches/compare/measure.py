@@ -37,8 +37,8 @@ class Times(NamedTuple):
 
 
 def command(lane: str, shape: Shape, *flags: str) -> list[str]:
-    words = ["bench", "transfer", "--json", "--transport", lane, "--shape", shape.name, "--runs", str(shape.runs)]
-    return [os.environ["KVFABRIC"], *words, *flags]
+    sizes = f"--layers {shape.layers} --blocks {shape.blocks} --page-bytes {shape.page_bytes} --runs {shape.runs}"
+    return [os.environ["KVFABRIC"], "bench", "transfer", "--json", "--transport", lane, *sizes.split(), *flags]
 
 
 def ours(lane: str, shape: Shape, *flags: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import importlib
 import os
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -21,6 +21,8 @@ Results = dict[str, list[Times]]
 CEILINGS = {"Copy ceiling": ["memcpy", "streaming"], "Socket ceiling": ["socket", "reno"]}
 LANES = {"shm": ["Copy ceiling", "NIXL, same host"], "tcp": ["Socket ceiling", "NIXL, TCP", "Mooncake, TCP"]}
 LEADS = {"shm": ["≥ 3", "≥ 8"], "tcp": ["≥ 1.5", "≥ 7"]}
+OWN_MEMORY = "`shm`, the caller's memory"
+SPINNING = "`shm`, spinning"
 TINY_SHARES = {"shm": "≤ 0.5", "tcp": "≤ 0.667"}
 
 
@@ -38,9 +40,9 @@ def fastest(name: str, shape: Shape, choices: list[T], run: Callable[[T, Shape],
     return best
 
 
-def lane(name: str, shape: Shape, layer_ms: float | None = None) -> Times:
+def lane(name: str, shape: Shape, layer_ms: float | None = None, flags: Sequence[str] = ()) -> Times:
     if layer_ms is None:
-        result = ours(name, shape)
+        result = ours(name, shape, *flags)
         return Times(result["p50_ms"], result["p99_ms"])
     return Times(*[ours(name, shape, "--layer-ms", f"{layer_ms:.3f}")["exposed_ms"]] * 2)
 
@@ -54,6 +56,8 @@ def race(shape: Shape, rounds: int) -> Results:
         turns[limit] = partial(ceiling, *fastest(limit, shape, ways, lambda way, brief: ceiling(*way, brief)), shape)
         turns[name] = partial(lane, name, shape)
         turns |= {rival: partial(engines.run, best[rival], shape) for rival in rivals}
+    turns[OWN_MEMORY] = partial(lane, "shm", shape, flags=["--caller-memory"])
+    turns[SPINNING] = partial(lane, "shm", shape, flags=["--spin"])
     results: Results = {}
     for _ in range(rounds):
         for name, turn in turns.items():
@@ -85,7 +89,7 @@ def rate(shape: Shape, times: list[Times]) -> float:
 
 def show(results: dict[Shape, Results]) -> None:
     head("", *(f"`{shape.name}`, GB/s" for shape in LARGE), "`tiny`, ms at P50 / P99")
-    for name in [name for own, others in LANES.items() for name in (own, *others)]:
+    for name in [name for own, others in LANES.items() for name in (own, *others)] + [OWN_MEMORY, SPINNING]:
         rates = [f"{rate(shape, results[shape][name]):.3g}" for shape in LARGE]
         row(f"**`{name}`**" if name in LANES else name, *rates, "{:.2f} / {:.2f}".format(*median(results[TINY][name])))
     head("ms from the last layer's release", "kvfabric", "Best peer, layer by layer", "Best peer, in bulk")
@@ -103,6 +107,12 @@ def show(results: dict[Shape, Results]) -> None:
         for rank, what in enumerate(["median", "P99"]):
             shares = ratios(results[TINY], name, best_rival(name, results[TINY]), rank)
             target(f"`{name}`, `tiny`: {what} to the best peer's", shares, TINY_SHARES[name])
+    for shape in LARGE:
+        shares = ratios(results[shape], "Copy ceiling", OWN_MEMORY)
+        target(f"{OWN_MEMORY}, `{shape.name}`: rate to the ceiling's", shares, "≥ 0.6")
+    for rank, what in enumerate(["median", "P99"]):
+        shares = ratios(results[TINY], SPINNING, "NIXL, same host", rank)
+        target(f"{SPINNING}, `tiny`: {what} to NIXL's", shares, TINY_SHARES["shm"])
 
 
 def plot(results: dict[Shape, Results], path: str) -> None:

@@ -2,14 +2,14 @@
 
 use std::fs;
 
-use kvfabric::Pool;
+use kvfabric::Cache;
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Result;
 
 /// Reasons kept for latecomers, and grown tables, all of them bounded.
 const HEAP_SLACK: usize = 2 << 20;
-/// A lane's thread gets its buffers when it first codes.
+/// A thread gets its buffers when it first codes.
 const THREAD_SLACK: usize = 512 << 10;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -23,9 +23,9 @@ pub(super) struct Census {
 }
 
 impl Census {
-    pub(super) fn take(pool: &Pool) -> Result<Self> {
+    pub(super) fn take(cache: &Cache) -> Result<Self> {
         Ok(Self {
-            pages: pool.usage().held,
+            pages: cache.usage().iter().map(|usage| usage.held).sum(),
             descriptors: fs::read_dir("/proc/self/fd")?.count(),
             threads: fs::read_dir("/proc/self/task")?.count(),
             mappings: fs::read_to_string("/proc/self/maps")?.matches("memfd:kvfabric").count(),

@@ -16,8 +16,8 @@ use rustix::{
 use serde::Serialize;
 
 use super::{
-    chain::{Chain, SURVIVOR, WORKERS},
     messages::Order,
+    star::{HUB, Star},
 };
 use crate::{bad_link::Weather, failure::Result};
 
@@ -47,41 +47,43 @@ pub(super) fn deck(mut random: Rng) -> impl Iterator<Item = Kind> {
 pub(super) struct Fault {
     pub(super) kind: Kind,
     pub(super) place: usize,
+    /// The peer whose link it may spoil.
+    peer: usize,
     pub(super) ends: Instant,
 }
 
 impl Fault {
     /// Most are shorter than the peer time-out of one `beat`, and some longer.
-    pub(super) fn strike(mut kind: Kind, chain: &mut Chain, random: &mut Rng, beat: Duration) -> Result<Self> {
+    pub(super) fn strike(mut kind: Kind, star: &mut Star, random: &mut Rng, beat: Duration) -> Result<Self> {
         use Kind::{Cut, Freeze, FullPool, Kill, Loss, Partition};
-        let (mut place, lasts) = (random.usize(..WORKERS), beat.mul_f64(1.5 * random.f64().powi(2)));
-        let (loss, choice) = (0.3 * random.f64(), random.usize(..));
+        let peer = random.usize(1..=star.peers());
+        let place = if kind != Kill && random.u8(..3) == 0 { HUB } else { peer };
+        let lasts = beat.mul_f64(1.5 * random.f64().powi(2));
+        let loss = 0.3 * random.f64();
+        let choice = random.usize(..);
         match kind {
-            Kill => {
-                place = if place == SURVIVOR { choice % 2 * 2 } else { place };
-                chain.restart(place)?;
-            }
-            Freeze => signal(chain, place, Signal::STOP)?,
-            Cut if cut(chain.process_id(place), choice).is_some() => {}
+            Kill => star.restart(place)?,
+            Freeze => signal(star, place, Signal::STOP)?,
+            Cut if cut(star.process_id(place), choice).is_some() => {}
             // A lane with no socket of its own loses its session's path instead.
             Partition | Cut => {
                 kind = Partition;
-                chain.links[place / 2].set(Weather { loss: 1.0, delay: Duration::ZERO });
+                star.set_weather(peer, Weather { loss: 1.0, delay: Duration::ZERO });
             }
-            Loss => chain.links[place / 2].set(Weather { loss, delay: beat / 200 }),
-            FullPool => chain.order(place, &Order::Hog(lasts / 2))?,
+            Loss => star.set_weather(peer, Weather { loss, delay: beat / 200 }),
+            FullPool => star.order(place, &Order::Hog(lasts / 2))?,
         }
-        Ok(Self { kind, place, ends: Instant::now() + lasts })
+        Ok(Self { kind, place, peer, ends: Instant::now() + lasts })
     }
 
-    pub(super) fn heal(self, chain: &Chain) -> Result<()> {
-        chain.links[self.place / 2].set(Weather::default());
-        signal(chain, self.place, Signal::CONT)
+    pub(super) fn heal(self, star: &Star) -> Result<()> {
+        star.set_weather(self.peer, Weather::default());
+        signal(star, self.place, Signal::CONT)
     }
 }
 
-fn signal(chain: &Chain, place: usize, signal: Signal) -> Result<()> {
-    let process = Pid::from_raw(chain.process_id(place) as i32).expect("a child's id is not zero");
+fn signal(star: &Star, place: usize, signal: Signal) -> Result<()> {
+    let process = Pid::from_raw(star.process_id(place) as i32).expect("a child's id is not zero");
     Ok(kill_process(process, signal).map_err(io::Error::from)?)
 }
 

@@ -4,22 +4,29 @@ use std::{net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::census::Census;
+use super::{census::Census, contents::Model};
 use crate::flags::DeviceFlags;
+
+/// What all the workers of a round have in common.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Setting {
+    pub(super) lane: String,
+    pub(super) device: DeviceFlags,
+    pub(super) model: Model,
+    /// The unit of every time-out and fault.
+    pub(super) beat: Duration,
+}
 
 /// A worker's first order.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Start {
-    /// Its place in the chain.
+    pub(super) setting: Setting,
     pub(super) place: usize,
-    pub(super) lane: String,
-    pub(super) device: DeviceFlags,
     pub(super) secret: Vec<u8>,
-    pub(super) listen: SocketAddr,
-    /// The way to the next in the chain.
-    pub(super) dial: Option<SocketAddr>,
-    /// The unit of every time-out and fault.
-    pub(super) beat: Duration,
+    /// Where the worker at each place listens.
+    pub(super) addresses: Vec<SocketAddr>,
+    /// The places that it dials, and the way to each.
+    pub(super) dials: Vec<(usize, SocketAddr)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -27,6 +34,11 @@ pub(super) enum Order {
     Handoff(Half),
     /// Take all the pool's pages for this long.
     Hog(Duration),
+    /// Add a cache, use it for this long, and then close or only drop it.
+    AddCache {
+        lasts: Duration,
+        closes: bool,
+    },
     Count,
 }
 
@@ -44,7 +56,8 @@ pub(super) struct Half {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Event {
-    Listening { place: usize, address: SocketAddr },
+    Listening,
+    CacheWent,
     Ended { place: usize, id: u64, outcome: Outcome },
     Counted { place: usize, census: Census },
 }

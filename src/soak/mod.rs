@@ -1,17 +1,19 @@
 //! `kvfabric soak`: hand-offs between real processes, under seeded faults.
 
 mod census;
-mod chain;
 mod contents;
 mod faults;
 mod messages;
 mod round;
+mod star;
 mod worker;
 
 use std::{thread, time::Duration};
 
+use contents::Model;
 use kvfabric::{Options, transport::Reach};
-use round::Tally;
+use messages::Setting;
+use round::{Counts, Tally};
 use serde_json::json;
 pub(crate) use worker::work;
 
@@ -32,6 +34,12 @@ pub(crate) struct Args {
     /// Faults of a process or a link, spread evenly among them [default: one for each 80 hand-offs]
     #[arg(long, value_name = "N", value_parser = count::<1_000_000_000>)]
     faults: Option<usize>,
+    /// The peers of the one worker that takes part in every hand-off
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = count::<256>)]
+    peers: usize,
+    /// What a request keeps
+    #[arg(long, value_enum, value_name = "KIND", default_value = "hybrid")]
+    state: Model,
     /// It fixes the hand-offs and the faults, but not how they meet in time
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -51,7 +59,8 @@ pub(crate) fn run(args: Args, output: Output) -> Result<()> {
     let (handoffs, faults) = (args.handoffs.div_ceil(lanes.len()), faults.div_ceil(lanes.len()));
     output::progress(&format!("Running {handoffs} hand-offs and {faults} faults on each of {}", lanes.join(", ")));
     let soak = |lane: &String| {
-        round::run(lane, args.place, args.peer_timeout, args.seed, [handoffs, faults]).map_err(|failure| Failure {
+        let setting = Setting { lane: lane.clone(), device: args.place, model: args.state, beat: args.peer_timeout };
+        round::run(&setting, Counts { peers: args.peers, handoffs, faults }, args.seed).map_err(|failure| Failure {
             message: format!("on {lane}, with seed {}: {}", args.seed, failure.message),
             ..failure
         })

@@ -10,17 +10,18 @@ use serde::Serialize;
 
 use super::{
     census::Census,
-    chain::{Chain, SURVIVOR, WORKERS},
     faults::{self, Fault, Kind},
-    messages::{Event, Half, Order, Outcome},
+    messages::{Event, Half, Order, Outcome, Setting},
+    star::{HUB, Star},
 };
 use crate::{
     failure::{Failure, Result},
-    flags::DeviceFlags,
     output::size,
 };
 
 const AT_ONCE: usize = 24;
+/// One hand-off in this many comes with the order to add a cache.
+const CACHE_EVERY: u16 = 250;
 /// A half that has not ended this many beats after it began is hung. Its deadline is three.
 const HUNG: u32 = 100;
 
@@ -31,6 +32,9 @@ pub(super) struct Tally {
     /// As the receivers saw them.
     outcomes: BTreeMap<Outcome, usize>,
     faults: BTreeMap<Kind, usize>,
+    peers: usize,
+    /// Those that were added, used and taken out again.
+    caches: usize,
     /// The worker that lived through it all.
     before: Census,
     after: Census,
@@ -50,45 +54,64 @@ impl Tally {
                 size(heap_bytes)
             )
         };
-        let Self { lane, handoffs, outcomes, faults, before, after, seconds } = self;
+        let Self { lane, handoffs, outcomes, faults, peers, caches, before, after, seconds } = self;
         let [outcomes, faults, before, after] = [list(outcomes), list(faults), held(before), held(after)];
         format!(
-            "{lane}: {handoffs} hand-offs in {seconds:.0} s\n  Ends    {outcomes}\n  Faults  {faults}\n  Before  {before}\n  After   {after}\n"
+            "{lane}: {handoffs} hand-offs with {peers} peers in {seconds:.0} s, while {caches} caches came and went\n  Ends    {outcomes}\n  Faults  {faults}\n  Before  {before}\n  After   {after}\n"
         )
     }
 }
 
 struct Round {
-    chain: Chain,
+    star: Star,
     beat: Duration,
     random: Rng,
     last_id: u64,
     /// By hand-off and place: when the half began, and whether it sends.
     open: HashMap<(u64, usize), (Instant, bool)>,
     outcomes: BTreeMap<Outcome, usize>,
-    counts: [Option<Census>; WORKERS],
+    caches: usize,
+    counts: BTreeMap<usize, Census>,
 }
 
-pub(super) fn run(
-    lane: &str,
-    device: DeviceFlags,
-    beat: Duration,
-    seed: u64,
-    [handoffs, faults]: [usize; 2],
-) -> Result<Tally> {
-    let (chain, began) = (Chain::start(lane, device, beat, seed)?, Instant::now());
-    let (last_id, open, outcomes, counts) = Default::default();
-    let mut round = Round { chain, beat, random: Rng::with_seed(seed), last_id, open, outcomes, counts };
+pub(super) struct Counts {
+    pub(super) peers: usize,
+    pub(super) handoffs: usize,
+    pub(super) faults: usize,
+}
+
+pub(super) fn run(setting: &Setting, Counts { peers, handoffs, faults }: Counts, seed: u64) -> Result<Tally> {
+    let mut round = Round {
+        star: Star::start(setting, peers, seed)?,
+        beat: setting.beat,
+        random: Rng::with_seed(seed),
+        last_id: 0,
+        open: HashMap::new(),
+        outcomes: BTreeMap::new(),
+        caches: 0,
+        counts: BTreeMap::new(),
+    };
+    let began = Instant::now();
     let before = round.settle()?;
     round.outcomes.clear();
     let faults = round.storm(handoffs, faults, Rng::with_seed(!seed))?;
-    let (outcomes, give_up) = (round.outcomes.clone(), Instant::now() + HUNG * beat);
+    let outcomes = round.outcomes.clone();
+    let give_up = Instant::now() + HUNG * setting.beat;
     loop {
         let after = round.settle()?;
-        match (0..WORKERS).find(|&place| after[place].exceeds(&before[place])) {
+        match (0..=peers).find(|&place| after[place].exceeds(&before[place])) {
             None => {
-                let (before, after, seconds) = (before[SURVIVOR], after[SURVIVOR], began.elapsed().as_secs_f64());
-                return Ok(Tally { lane: lane.into(), handoffs, outcomes, faults, before, after, seconds });
+                return Ok(Tally {
+                    lane: setting.lane.clone(),
+                    handoffs,
+                    outcomes,
+                    faults,
+                    peers,
+                    caches: round.caches,
+                    before: before[HUB],
+                    after: after[HUB],
+                    seconds: began.elapsed().as_secs_f64(),
+                });
             }
             Some(place) if Instant::now() > give_up => {
                 let (before, after) = (before[place], after[place]);
@@ -107,7 +130,7 @@ impl Round {
             // Each fault has its share of the hand-offs, and strikes in the middle of it.
             let due = if struck < faults { ((2 * struck + 1) * handoffs).div_ceil(2 * faults) } else { handoffs };
             if let Some(over) = fault.take_if(|fault| fault.ends <= Instant::now()) {
-                over.heal(&self.chain)?;
+                over.heal(&self.star)?;
             } else if started < due + AT_ONCE && started < handoffs && self.open.len() < 2 * AT_ONCE {
                 self.start_any()?;
                 started += 1;
@@ -117,7 +140,7 @@ impl Round {
                 && let Some(kind) = deck.next()
             {
                 let Fault { kind, place, .. } =
-                    *fault.insert(Fault::strike(kind, &mut self.chain, &mut random, self.beat)?);
+                    *fault.insert(Fault::strike(kind, &mut self.star, &mut random, self.beat)?);
                 *kinds.entry(kind).or_default() += 1;
                 struck += 1;
                 let dead = self.open.keys().filter(|(_, at)| kind == Kind::Kill && *at == place);
@@ -135,18 +158,24 @@ impl Round {
         let tokens = if random.u8(..30) == 0 { random.usize(1..=2000) } else { random.usize(1..=128) };
         let mut soon = |one_in: u8| (random.u8(..one_in) == 0).then(|| self.beat.mul_f64(random.f64() / 20.0));
         let limits = [(); 2].map(|()| (soon(60), soon(20)));
-        let way = random.usize(..4);
+        let way = random.usize(..2 * self.star.peers());
+        if random.u16(..CACHE_EVERY) == 0 {
+            let place = if random.bool() { HUB } else { 1 + way / 2 };
+            let order = Order::AddCache { lasts: self.beat.mul_f64(random.f64()), closes: random.bool() };
+            self.star.order(place, &order)?;
+        }
         self.start(way, tokens, limits)
     }
 
-    /// `limits` are each side's short deadline and its moment to cancel, if any.
+    /// Each peer has two ways, to the hub and from it. `limits` are each side's short deadline and its moment to cancel, if any.
     fn start(&mut self, way: usize, tokens: usize, limits: [(Option<Duration>, Option<Duration>); 2]) -> Result<()> {
-        let (from, to) = [(0, 1), (1, 0), (1, 2), (2, 1)][way];
+        let peer = 1 + way / 2;
+        let (from, to) = if way.is_multiple_of(2) { (peer, HUB) } else { (HUB, peer) };
         self.last_id += 1;
         for ((place, with), (within, cancel_after)) in [(from, to), (to, from)].into_iter().zip(limits) {
             let (id, sends, within) = (self.last_id, place == from, within.unwrap_or(3 * self.beat));
             self.open.insert((id, place), (Instant::now(), sends));
-            self.chain.order(place, &Order::Handoff(Half { id, sends, with, tokens, within, cancel_after }))?;
+            self.star.order(place, &Order::Handoff(Half { id, sends, with, tokens, within, cancel_after }))?;
         }
         Ok(())
     }
@@ -158,10 +187,11 @@ impl Round {
     }
 
     fn hear(&mut self, until: Instant) -> Result<()> {
-        match self.chain.next(until)? {
+        match self.star.next(until)? {
             Some(Event::Ended { place, id, outcome }) => self.end((id, place), outcome),
-            Some(Event::Counted { place, census }) => self.counts[place] = Some(census),
-            Some(Event::Listening { .. }) | None => {}
+            Some(Event::Counted { place, census }) => _ = self.counts.insert(place, census),
+            Some(Event::CacheWent) => self.caches += 1,
+            Some(Event::Listening) | None => {}
         }
         match self.open.iter().find(|(_, (began, _))| began.elapsed() > HUNG * self.beat) {
             Some(((id, place), _)) => Err(Failure::runtime(format!("hand-off {id} hangs in worker {place}"))),
@@ -170,24 +200,25 @@ impl Round {
     }
 
     /// Waits until a hand-off arrives whole each way, and counts what the workers then hold.
-    fn settle(&mut self) -> Result<[Census; WORKERS]> {
+    fn settle(&mut self) -> Result<Vec<Census>> {
+        let peers = self.star.peers();
         let give_up = Instant::now() + HUNG * self.beat;
         let in_time = |what: &str| (Instant::now() < give_up).then_some(()).ok_or(Failure::runtime(what));
         self.outcomes.clear();
-        while self.outcomes.get(&Outcome::Whole) != Some(&4) {
+        while self.outcomes.get(&Outcome::Whole) != Some(&(2 * peers)) {
             in_time("the workers do not reach each other, though nothing is wrong; try `kvfabric doctor`")?;
             self.outcomes.clear();
-            (0..4).try_for_each(|way| self.start(way, 500, Default::default()))?;
+            (0..2 * peers).try_for_each(|way| self.start(way, (1000 / peers).clamp(1, 500), Default::default()))?;
             while !self.open.is_empty() {
                 self.hear(give_up)?;
             }
         }
-        self.counts = Default::default();
-        (0..WORKERS).try_for_each(|place| self.chain.order(place, &Order::Count))?;
-        while self.counts.iter().any(Option::is_none) {
+        self.counts.clear();
+        (0..=peers).try_for_each(|place| self.star.order(place, &Order::Count))?;
+        while self.counts.len() <= peers {
             in_time("a worker hangs")?;
             self.hear(give_up)?;
         }
-        Ok(self.counts.map(Option::unwrap_or_default))
+        Ok(self.counts.values().copied().collect())
     }
 }

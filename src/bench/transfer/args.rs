@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::{ValueEnum, builder::ArgPredicate};
-use kvfabric::{Key, Options};
+use kvfabric::{Key, Options, Pending};
 use serde::{Deserialize, Serialize};
 
 use super::shape::{Named, Shape};
@@ -19,7 +19,7 @@ pub(crate) struct Args {
     pub(super) plan: Plan,
     /// Have this many processes send to one receiver at once
     #[arg(long, value_name = "N", value_parser = count::<256>)]
-    #[arg(conflicts_with_all = ["listen", "connect", "background", "mode", "layer_ms", "loss_percent", "delay_ms"])]
+    #[arg(conflicts_with_all = ["listen", "connect", "background", "spin", "mode", "layer_ms", "loss_percent", "delay_ms"])]
     pub(super) senders: Option<usize>,
     #[command(flatten, next_help_heading = "A bad link, for quic")]
     pub(super) link: LinkFlags,
@@ -90,6 +90,12 @@ pub(super) struct Plan {
     /// Keep a second hand-off of this shape's size, with a later deadline, running on the same lane
     #[arg(long, value_enum, value_name = "SHAPE")]
     pub(super) background: Option<Named>,
+    /// Send the background hand-off from another peer
+    #[arg(long, requires = "background")]
+    pub(super) background_peer: bool,
+    /// Have both sides spin while they wait for the timed hand-off
+    #[arg(long)]
+    pub(super) spin: bool,
     #[command(flatten)]
     pub(super) place: DeviceFlags,
     /// Give each layer an allocation of its own, as a serving stack's own cache would be
@@ -112,6 +118,8 @@ impl Plan {
             layer_ms: None,
             runs: 3,
             background: None,
+            background_peer: false,
+            spin: false,
             place,
             caller_memory: false,
             lane,
@@ -129,6 +137,10 @@ impl Plan {
     pub(super) fn background_blocks(&self) -> usize {
         let shape = self.shape();
         self.background.map_or(0, |named| named.shape().bytes().div_ceil(Shape { blocks: 1, ..shape }.bytes()))
+    }
+
+    pub(super) fn wait<T>(&self, pending: Pending<T>) -> Result<T> {
+        Ok(if self.spin { pending.spin() } else { pollster::block_on(pending) }?)
     }
 
     pub(super) fn options(&self, key: Option<Key>) -> Result<Options> {

@@ -76,7 +76,9 @@ fn receive(plan: &Plan, options: Options, announce: impl FnOnce(SocketAddr) -> R
     let memory = Memory::claim(plan, &memory::pool(plan, Side::Receiver)?, Side::Receiver)?;
     let fabric = Fabric::new(memory.pool.clone(), options)?;
     announce(fabric.local_address().expect("it listens"))?;
-    Ok(receiver::run(plan, &block_on(fabric.accept())?, memory)?.verified)
+    let peer = block_on(fabric.accept())?;
+    let background_peer = if plan.background_peer { block_on(fabric.accept())? } else { peer.clone() };
+    Ok(receiver::run(plan, &peer, background_peer, memory)?.verified)
 }
 
 fn send(args: &Args, options: Options, addresses: Vec<SocketAddr>, output: Output) -> Result<()> {
@@ -84,9 +86,11 @@ fn send(args: &Args, options: Options, addresses: Vec<SocketAddr>, output: Outpu
     let link = args.link.weather(&plan.lane)?.map(|weather| BadLink::to(addresses[0], weather, 0)).transpose()?;
     let addresses = link.as_ref().map_or(addresses, |link| vec![link.address]);
     let memory = Memory::claim(plan, &memory::pool(plan, Side::Sender)?, Side::Sender)?;
-    let peer = block_on(Fabric::new(memory.pool.clone(), options)?.connect_any(addresses))?;
+    let connect = || block_on(Fabric::new(memory.pool.clone(), options.clone())?.connect_any(addresses.clone()));
+    let peer = connect()?;
+    let background_peer = if plan.background_peer { connect()? } else { peer.clone() };
     output::progress(&format!("Lane   {}", peer.describe()));
-    let measured = sender::run(plan, &peer, memory, args.remote.connect.is_none())?;
+    let measured = sender::run(plan, &peer, background_peer, memory, args.remote.connect.is_none())?;
 
     let (shape, gb_per_s, [p50_ms, p99_ms]) =
         (plan.shape(), measured.gb_per_s(plan), [50, 99].map(|p| measured.percentile_ms(p)));

@@ -25,7 +25,7 @@ pub(crate) fn serve_probes(place: DeviceFlags, lane: LaneFlags, key: Option<Key>
         let mut memory = Memory::claim(&plan, fabric.pool(), Side::Receiver)?;
         memory::scrub(&mut memory.timed)?;
         let peer = block_on(fabric.accept())?;
-        let outcome = receiver::run(&plan, &peer, memory).and_then(|verdict| check(verdict.verified));
+        let outcome = receiver::run(&plan, &peer, peer.clone(), memory).and_then(|verdict| check(verdict.verified));
         let said = outcome.map_or_else(|failure| failure.message, |()| "it works".into());
         output::progress(&format!("{} from {}: {said}", peer.lane(), peer.address()));
         peer.close();
@@ -45,7 +45,7 @@ pub(crate) fn probe(
         Err(kvfabric::Error::NoLane(why)) => return Ok(Err(Failure::runtime(why))),
         other => other?,
     };
-    let measured = sender::run(&plan, &peer, Memory::claim(&plan, fabric.pool(), Side::Sender)?, false);
+    let measured = sender::run(&plan, &peer, peer.clone(), Memory::claim(&plan, fabric.pool(), Side::Sender)?, false);
     Ok(measured
         .and_then(|measured| check(measured.verified).map(|()| (peer.describe().into(), measured.gb_per_s(&plan)))))
 }

@@ -16,12 +16,16 @@ use crate::{
     results::quantiles,
 };
 
-pub(super) fn run(plan: &Plan, peer: &Peer, Memory { pool, mut timed, background }: Memory) -> Result<Verdict> {
+pub(super) fn run(
+    plan: &Plan,
+    peer: &Peer,
+    background_peer: Peer,
+    Memory { pool, mut timed, background }: Memory,
+) -> Result<Verdict> {
     let mut talk = Talk::open(peer, &pool, (plan.shape(), plan.background_blocks()))?;
     let Opening { runs } = talk.exchange(&())?;
     if let Some(pages) = background {
-        let peer = peer.clone();
-        thread::spawn(move || keep_receiving(&peer, pages));
+        thread::spawn(move || keep_receiving(&background_peer, pages));
     }
     let (mut cpu_before, mut exposed) = (cpu_time(), Vec::new());
     for run in 0..WARM_UPS + runs {
@@ -30,7 +34,7 @@ pub(super) fn run(plan: &Plan, peer: &Peer, Memory { pool, mut timed, background
         }
         let arriving = peer.receive(Series::Timed.id(run), timed, Series::Timed.deadline());
         talk.exchange::<()>(&())?;
-        let (whole, now) = (block_on(arriving)?, Stamp::now());
+        let (whole, now) = (plan.wait(arriving)?, Stamp::now());
         exposed.extend(serde_json::from_slice(&whole.note).ok().filter(|_| run >= WARM_UPS).map(|at| now.ms_since(at)));
         timed = whole.pages;
     }

@@ -49,14 +49,14 @@ impl Measured {
     }
 }
 
-pub(super) fn run(plan: &Plan, peer: &Peer, memory: Memory, one_host: bool) -> Result<Measured> {
+pub(super) fn run(plan: &Plan, peer: &Peer, background_peer: Peer, memory: Memory, one_host: bool) -> Result<Measured> {
     let Memory { pool, mut timed, background } = memory;
     let mut talk = Talk::open(peer, &pool, (plan.shape(), plan.background_blocks()))?;
     memory::fill(&mut timed)?;
     talk.exchange::<()>(&Opening { runs: plan.runs })?;
     let moved = Arc::new(AtomicUsize::new(0));
     if let Some(pages) = background {
-        let (peer, moved) = (peer.clone(), moved.clone());
+        let (peer, moved) = (background_peer.clone(), moved.clone());
         thread::spawn(move || keep_sending(&peer, &pages, &moved));
     }
 
@@ -81,7 +81,7 @@ pub(super) fn run(plan: &Plan, peer: &Peer, memory: Memory, one_host: bool) -> R
             }
         }
         // The commit releases the last layer.
-        let report = block_on(handoff.commit_with(serde_json::to_vec(&one_host.then(Stamp::now))?))?;
+        let report = plan.wait(handoff.commit_with(serde_json::to_vec(&one_host.then(Stamp::now))?))?;
         times.push(start.elapsed());
         report.rails.iter().for_each(|(name, bytes)| *rails.entry(name.to_string()).or_default() += bytes);
         rerouted += report.rerouted;
@@ -89,6 +89,7 @@ pub(super) fn run(plan: &Plan, peer: &Peer, memory: Memory, one_host: bool) -> R
     }
     let (cpu, background_bytes) = (cpu_time() - cpu_before, moved.load(Relaxed));
     let verdict: Verdict = talk.exchange(&())?;
+    background_peer.close();
     peer.close();
     times.sort();
     let beyond_pools = memory::beyond_pools(plan, &pool).max(verdict.beyond_pools);
