@@ -4,47 +4,52 @@ use std::ptr;
 
 use kvfabric_cuda::Piece;
 
-use crate::{Sink, Span, pieces::Pieces};
+use crate::{Sink, Span, copy_choice::with_fastest, pieces::Pieces};
 
 /// How the copy writes. Streaming stores skip the cache, so they do not first read the line that they overwrite.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stores {
     Cached,
+    /// Streaming, one chunk after another.
     #[cfg(target_arch = "x86_64")]
-    Avx2,
+    Straight,
+    /// Streaming, several chunks at once.
+    #[cfg(target_arch = "x86_64")]
+    Interleaved,
 }
 
 impl Stores {
-    /// The fastest that this CPU has for data that will not fit its caches.
-    pub(crate) fn best() -> Self {
+    /// Those that this CPU has.
+    pub(crate) fn all() -> &'static [Self] {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
-            return Self::Avx2;
+            return &[Self::Straight, Self::Interleaved, Self::Cached];
         }
-        Self::Cached
+        &[Self::Cached]
     }
 
-    /// `large` is [`Sink::is_large`].
-    pub(crate) fn for_size(large: bool) -> Self {
-        if large { Self::best() } else { Self::Cached }
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Cached => "ordinary",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => "AVX2 streaming",
-        }
+    pub(crate) fn describe() -> &'static str {
+        if Self::all().len() > 1 { "AVX2 streaming or ordinary stores, whichever is faster" } else { "ordinary stores" }
     }
 }
 
 /// Like [`Sink::write`], but past the cache if the transfer would not fit it anyway.
 pub(crate) fn store(sink: &mut Sink, bytes: &[u8]) {
-    let (from, stores) =
-        (Span { address: bytes.as_ptr() as usize, len: bytes.len() }, Stores::for_size(sink.is_large()));
+    let from = Span { address: bytes.as_ptr() as usize, len: bytes.len() };
     // SAFETY: `from` is borrowed, and the gate is entered, so the sink's spans are valid and ours alone.
-    sink.enter(|spans| unsafe { copy_spans(&[from], spans, stores) });
+    sink.enter(|spans| unsafe { copy_part(&[from], spans, sink.is_large()) });
     sink.advance(bytes.len());
+}
+
+/// Copies a part of a transfer, in the way that suits that. `large` is [`Sink::is_large`].
+///
+/// # Safety
+///
+/// As for [`copy_spans`].
+pub(crate) unsafe fn copy_part(from: &[Span], to: &[Span], large: bool) {
+    // SAFETY: the caller vouches for the spans, and the stores are ones that this CPU has.
+    let copy = |stores| unsafe { copy_spans(from, to, stores) };
+    if large { with_fastest(from.iter().map(|span| span.len).sum(), from.len(), copy) } else { copy(Stores::Cached) }
 }
 
 /// Copies the bytes of `from`, in order, to `to`. The lists may be cut at different places.
@@ -53,14 +58,17 @@ pub(crate) fn store(sink: &mut Sink, bytes: &[u8]) {
 ///
 /// `from` must be readable and `to` writable, they must not overlap, and `stores` must be one that this CPU has.
 /// Another process may be writing `from`; the bytes are then unspecified, and nothing here depends on their values.
-pub(crate) unsafe fn copy_spans(from: &[Span], to: &[Span], stores: Stores) {
+unsafe fn copy_spans(from: &[Span], to: &[Span], stores: Stores) {
     let pieces = Pieces::new(from, to);
     match stores {
         // SAFETY: each piece lies within the caller's spans.
         Stores::Cached => pieces.for_each(|piece| unsafe { copy(piece) }),
         #[cfg(target_arch = "x86_64")]
         // SAFETY: as above, and the caller says that the CPU has AVX2.
-        Stores::Avx2 => unsafe { avx2::stream(pieces) },
+        Stores::Straight => unsafe { avx2::stream_straight(pieces) },
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: as above.
+        Stores::Interleaved => unsafe { avx2::stream_interleaved(pieces) },
     }
 }
 
@@ -87,29 +95,42 @@ mod avx2 {
     const CHUNK: usize = 4096;
     const STEP: usize = 4 * LINE;
 
+    const HEAD_START: usize = 4 * LINE;
+
     const NOTHING: Piece = Piece { from: 0, to: 0, bytes: 0 };
 
     /// # Safety
     ///
     /// As for [`copy_spans`](super::copy_spans).
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn stream(mut pieces: Pieces) {
+    pub(super) unsafe fn stream_straight(pieces: Pieces) {
+        let mut pieces = pieces.peekable();
+        while let Some(piece) = pieces.next() {
+            // SAFETY: the caller vouches for the piece.
+            let Piece { from, to, bytes } = unsafe { copy_ends(piece) };
+            // The hardware's prefetcher needs a few misses to find each new run.
+            let next = pieces.peek().unwrap_or(&NOTHING);
+            (0..next.bytes.min(HEAD_START))
+                .step_by(LINE)
+                .for_each(|at| _mm_prefetch::<_MM_HINT_T1>((next.from + at) as _));
+            // SAFETY: the line lies within the piece, and is whole.
+            (0..bytes / LINE).for_each(|line| unsafe { stream_line(from + line * LINE, to + line * LINE) });
+        }
+        // Streaming stores are weakly ordered: without this, "landed" could be seen before the bytes.
+        _mm_sfence();
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copy_spans`](super::copy_spans).
+    #[target_feature(enable = "avx2")]
+    pub(super) unsafe fn stream_interleaved(mut pieces: Pieces) {
         let mut rest = NOTHING;
-        // Whole destination lines. What lies around them is copied in passing.
         let mut next_chunk = || {
             while rest.bytes == 0 {
                 let Some(piece) = pieces.next() else { return NOTHING };
-                rest = piece;
-                let head = split(
-                    &mut rest,
-                    if piece.bytes < MIN_STREAMED { piece.bytes } else { piece.to.wrapping_neg() % LINE },
-                );
-                let whole = rest.bytes / LINE * LINE;
-                let lines = split(&mut rest, whole);
-                for end in [head, std::mem::replace(&mut rest, lines)].into_iter().filter(|end| end.bytes > 0) {
-                    // SAFETY: it is part of a piece, for which the caller vouches.
-                    unsafe { copy(end) };
-                }
+                // SAFETY: the caller vouches for the piece.
+                rest = unsafe { copy_ends(piece) };
             }
             let bytes = rest.bytes.min(CHUNK);
             split(&mut rest, bytes)
@@ -122,20 +143,42 @@ mod avx2 {
                     let mut at = step;
                     while at < bytes.min(step + STEP) {
                         _mm_prefetch::<_MM_HINT_T1>((next.from + at.min(next.bytes)) as _);
-                        // SAFETY: the line lies within a piece, and `to + at` is aligned as streaming stores need.
-                        unsafe {
-                            let halves =
-                                [_mm256_loadu_si256((from + at) as _), _mm256_loadu_si256((from + at + 32) as _)];
-                            _mm256_stream_si256((to + at) as _, halves[0]);
-                            _mm256_stream_si256((to + at + 32) as _, halves[1]);
-                        }
+                        // SAFETY: the line lies within a piece, and is whole.
+                        unsafe { stream_line(from + at, to + at) };
                         at += LINE;
                     }
                 }
             }
         }
-        // Streaming stores are weakly ordered: without this, "landed" could be seen before the bytes.
         _mm_sfence();
+    }
+
+    /// Copies what lies around a piece's whole destination lines, and gives those.
+    ///
+    /// # Safety
+    ///
+    /// The piece must be readable and writable.
+    unsafe fn copy_ends(mut piece: Piece) -> Piece {
+        let before = if piece.bytes < MIN_STREAMED { piece.bytes } else { piece.to.wrapping_neg() % LINE };
+        let head = split(&mut piece, before);
+        let whole = piece.bytes / LINE * LINE;
+        let lines = split(&mut piece, whole);
+        // SAFETY: both ends are parts of the piece.
+        [head, piece].into_iter().filter(|end| end.bytes > 0).for_each(|end| unsafe { copy(end) });
+        lines
+    }
+
+    /// # Safety
+    ///
+    /// A line at `from` must be readable, and `to` must start a writable one.
+    #[target_feature(enable = "avx2")]
+    unsafe fn stream_line(from: usize, to: usize) {
+        // SAFETY: the caller vouches for both, and for the alignment that streaming stores need.
+        unsafe {
+            let halves = [_mm256_loadu_si256(from as _), _mm256_loadu_si256((from + 32) as _)];
+            _mm256_stream_si256(to as _, halves[0]);
+            _mm256_stream_si256((to + 32) as _, halves[1]);
+        }
     }
 
     /// Takes the first `bytes` bytes off a piece.
@@ -154,7 +197,7 @@ mod tests {
     fn every_kind_of_store_copies_the_bytes_and_no_others_at_any_alignment() {
         let mut random = fastrand::Rng::with_seed(1);
         let source: Vec<u8> = (0..1 << 17).map(|_| random.u8(1..)).collect();
-        for stores in [Stores::Cached, Stores::best()].repeat(200) {
+        for stores in Stores::all().repeat(200) {
             let (total, mut destination) = (random.usize(..40_000), vec![0u8; 1 << 17]);
             let [from, to] = [(); 2].map(|()| {
                 let (longest, mut ranges, mut left, mut at) = (1 << random.u8(4..16), Vec::new(), total, 0);

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Codec, Error, Gate, Port, Sink, Slice, Source, Span, codec,
-    copy::{Stores, copy_spans},
+    copy::copy_part,
     frame, rdma,
     stream::{Dialect, Event, PeerReader, PeerRegions, Reader, Socket},
     ucx,
@@ -73,7 +73,7 @@ impl PeerReader for Mapped {
     unsafe fn read(&self, from: &mut [Span], to: &mut [Span], large: bool) -> Result<(), Error> {
         let from = &self.regions.mapped(from).expect("every region is mapped");
         // SAFETY: the caller vouches for both lists.
-        unsafe { copy_spans(from, to, Stores::for_size(large)) };
+        unsafe { copy_part(from, to, large) };
         Ok(())
     }
 }
@@ -139,14 +139,18 @@ pub fn frames(input: &[u8]) -> usize {
     owner.landed.into_inner()
 }
 
+/// What follows a header on a stream socket.
+#[cfg(test)]
+const PADDING: [u8; 36] = [0; 36];
+
 #[test]
 fn a_sound_frame_lands_on_each_lane_and_no_part_of_one_does() {
     let slice = Slice { tag: [1; 24], len: 4 };
     let (plain, coded) = (frame::header(slice), crate::codec::coded_header(slice, Some(Codec::ALL[3])));
     for input in [
-        [&[0][..], &plain, b"body"].concat(),
-        [&[0][..], &coded, &[3, 0, 0, 0, 120, 1, 2]].concat(),
-        [&[1][..], &plain, &1u32.to_ne_bytes(), &16usize.to_ne_bytes(), &4usize.to_ne_bytes()].concat(),
+        [&[0][..], &plain, &PADDING, b"body"].concat(),
+        [&[0][..], &coded, &PADDING, &[3, 0, 0, 0, 120, 1, 2]].concat(),
+        [&[1][..], &plain, &PADDING, &1u32.to_ne_bytes(), &16usize.to_ne_bytes(), &4usize.to_ne_bytes()].concat(),
         [&[2, 4][..], &plain, b"body"].concat(),
     ] {
         assert!((0..=input.len()).all(|len| frames(&input[..len]) == usize::from(len == input.len())), "{input:?}");
@@ -156,7 +160,7 @@ fn a_sound_frame_lands_on_each_lane_and_no_part_of_one_does() {
 #[test]
 fn a_lane_that_reads_the_peers_memory_takes_no_coded_frame() {
     let coded = crate::codec::coded_header(Slice { tag: [1; 24], len: 4 }, Some(Codec::ALL[3]));
-    assert_eq!([0, 1].map(|lane| frames(&[&[lane][..], &coded, &[3, 0, 0, 0, 120, 1, 2]].concat())), [1, 0]);
+    assert_eq!([0, 1].map(|lane| frames(&[&[lane][..], &coded, &PADDING, &[3, 0, 0, 0, 120, 1, 2]].concat())), [1, 0]);
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod codec;
 pub mod conformance;
 mod copiers;
 mod copy;
+mod copy_choice;
 mod cuda_ipc;
 mod error;
 mod fork;

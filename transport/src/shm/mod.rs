@@ -55,7 +55,7 @@ impl Transport for Shm {
 
     fn probe(&self) -> Result<String, Error> {
         std::os::unix::net::UnixStream::pair()?;
-        let mut text = format!("same host only, one copy with {} stores", Stores::best().name());
+        let mut text = format!("same host only, one copy with {}", Stores::describe());
         if let Some(obstacle) = peer_memory::cross_memory_obstacle() {
             text += &format!("; memory that the caller owns takes two copies, because {obstacle}");
         }

@@ -14,7 +14,7 @@ use rustix::{
 
 use crate::{
     Error, Span,
-    copy::{Stores, copy_spans},
+    copy::copy_part,
     payload::consume,
     stream::{MAX_IOV, PeerReader, PeerRegions, checked},
 };
@@ -63,7 +63,7 @@ impl PeerReader for PeerMemory {
     unsafe fn read(&self, from: &mut [Span], to: &mut [Span], large: bool) -> Result<(), Error> {
         if let Some(from) = self.regions.mapped(from) {
             // SAFETY: `from` lies in our mappings, and the caller vouches for `to`.
-            unsafe { copy_spans(&from, to, Stores::for_size(large)) };
+            unsafe { copy_part(&from, to, large) };
             return Ok(());
         }
         let process = self.process.expect("there is one if a region is not mapped");

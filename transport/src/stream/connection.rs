@@ -102,7 +102,7 @@ impl Connection {
             reader: Mutex::new(Some(Reader::new(dialect))),
             read_turn: Turn::default(),
             waker: Arc::new(Task(this.clone(), |this| this.ask_to_read(None))).into(),
-            writer: Mutex::default(),
+            writer: Mutex::new(Writer::new(dialect)),
             write_turn: Turn::default(),
             waits_for_room: AtomicBool::new(false),
             outbox: Mutex::default(),

@@ -10,11 +10,7 @@ use super::{
     record::{Dialect, Record},
     references::{self, PeerRegions, Pull},
 };
-use crate::{
-    Codec, Error, Port, Sink, Slice, codec,
-    frame::{EMPTY_HEADER, Header},
-    workers::Due,
-};
+use crate::{Codec, Error, Port, Sink, Slice, codec, frame::EMPTY_HEADER, workers::Due};
 
 /// A buffer that has grown past this is freed after its frame, so that an idle peer costs little.
 const KEPT_BUFFER: usize = 4096;
@@ -130,8 +126,7 @@ impl Reader {
     /// Reads into the buffer. Returns whether that holds all of the next part.
     fn fill(&mut self, socket: &Socket) -> Result<bool, Error> {
         let len = match self.next {
-            Part::Header if self.dialect == Dialect::OnlySends => 1,
-            Part::Header => size_of::<Header>(),
+            Part::Header => self.dialect.header_len(),
             Part::Place(..) | Part::Bytes(..) => return Ok(true),
             Part::BlockSize(..) | Part::SpanCount(..) => size_of::<u32>(),
             Part::Message(len) | Part::Block(.., len) | Part::Spans(.., len) => len,

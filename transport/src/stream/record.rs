@@ -1,7 +1,7 @@
 //! What a stream socket carries.
 //!
-//! Since protocol 1.1, each socket carries records both ways. A record starts with a [frame's header](crate::frame), in
-//! which the length's top four bits may also say that it is an answer or a message. An answer repeats its slice's tag
+//! Since protocol 1.1, each socket carries records both ways. A record starts with a [frame's header](crate::frame), padded
+//! to 64 bytes, in which the length's top four bits may also say that it is an answer or a message. An answer repeats its slice's tag
 //! and length, so answers come in any order. In 1.0, a socket carries frames one way, and their answers of one byte the
 //! other way, in order.
 
@@ -12,6 +12,10 @@ use crate::{
 
 /// Longer messages are left to the session.
 pub(super) const MAX_MESSAGE_BYTES: usize = 4096;
+
+/// The kernel copies with `rep movsb`, which on AMD processors runs at a sixth of its speed if the destination lies 1 to 31
+/// bytes further into a page than the source. A bare header before a page would put it just there.
+const PADDED_HEADER: usize = 64;
 
 const MESSAGE: u8 = 13;
 const NOT_KEPT: u8 = 14;
@@ -35,6 +39,22 @@ pub(super) enum Record {
 }
 
 impl Dialect {
+    /// The size of what starts each arriving record.
+    pub(super) fn header_len(self) -> usize {
+        match self {
+            Self::Duplex => PADDED_HEADER,
+            Self::OnlySends => 1,
+            Self::OnlyReceives => size_of::<Header>(),
+        }
+    }
+
+    pub(super) fn put_header(self, header: Header, out: &mut Vec<u8>) {
+        out.extend(header);
+        if self == Self::Duplex {
+            out.extend([0; PADDED_HEADER - size_of::<Header>()]);
+        }
+    }
+
     pub(super) fn parse(self, header: Header) -> Result<Record, Error> {
         let (slice, kind) = frame::parse(header)?;
         Ok(match kind {
@@ -46,13 +66,14 @@ impl Dialect {
 
     pub(super) fn put_answer(self, slice: Slice, kept: bool, out: &mut Vec<u8>) {
         match self {
-            Self::Duplex => out.extend(frame::header_of_kind(slice, if kept { KEPT } else { NOT_KEPT })),
+            Self::Duplex => self.put_header(frame::header_of_kind(slice, if kept { KEPT } else { NOT_KEPT }), out),
             Self::OnlySends | Self::OnlyReceives => out.push(kept.into()),
         }
     }
 }
 
 pub(super) fn put_message(message: &[u8], out: &mut Vec<u8>) {
-    out.extend(frame::header_of_kind(Slice { tag: Default::default(), len: message.len() }, MESSAGE));
+    let header = frame::header_of_kind(Slice { tag: Default::default(), len: message.len() }, MESSAGE);
+    Dialect::Duplex.put_header(header, out);
     out.extend(message);
 }

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use super::{Socket, references};
+use super::{Dialect, Socket, references};
 use crate::{Error, Port, Slice, Source, codec, frame, workers::Due};
 
-#[derive(Default)]
 pub(super) struct Writer {
+    dialect: Dialect,
     /// They go before the rest of `body`.
     bytes: Vec<u8>,
     written: usize,
@@ -22,6 +22,10 @@ struct Body {
 }
 
 impl Writer {
+    pub(super) fn new(dialect: Dialect) -> Self {
+        Self { dialect, bytes: Vec::new(), written: 0, body: None }
+    }
+
     /// Whether it is between two records.
     pub(super) fn is_idle(&self) -> bool {
         self.bytes.is_empty() && self.body.is_none()
@@ -38,12 +42,12 @@ impl Writer {
     }
 
     pub(super) fn start_references(&mut self, slice: Slice, source: &Source) {
-        self.bytes.extend(frame::header(slice));
+        self.dialect.put_header(frame::header(slice), &mut self.bytes);
         references::put_list(source, &mut self.bytes);
     }
 
     pub(super) fn start_bytes(&mut self, slice: Slice, source: Source, deadline: Instant) {
-        self.bytes.extend(codec::coded_header(slice, source.codec()));
+        self.dialect.put_header(codec::coded_header(slice, source.codec()), &mut self.bytes);
         self.body = Some(Body { slice, source, deadline, coded_bytes: 0 });
     }
 

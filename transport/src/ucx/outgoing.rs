@@ -5,7 +5,7 @@ use std::{collections::VecDeque, mem::MaybeUninit};
 use super::record::{BYTES, MAX_UNANSWERED_SPANS, SPANS, SPANS_ANSWER};
 use crate::{
     Error, Port, Slice, Source, Span,
-    copy::{Stores, copy_spans},
+    copy::copy_part,
     frame,
 };
 
@@ -134,10 +134,10 @@ impl Outgoing {
 fn copy_out(source: &mut Source, buffer: &mut [MaybeUninit<u8>], shares_memory: bool) {
     // The peer's core has just read a shared segment. If it lies on another die, ordinary stores fetch each line back
     // from it, at a quarter of the speed. A socket's segment is read next by this core, so it is best left in the cache.
-    let stores = if shares_memory && source.is_large() { Stores::best() } else { Stores::Cached };
+    let large = shares_memory && source.is_large();
     let to = Span { address: buffer.as_mut_ptr() as usize, len: buffer.len() };
     // SAFETY: the gate is entered, so the spans are valid, and the buffer is borrowed.
-    if source.enter(|spans| unsafe { copy_spans(spans, &[to], stores) }).is_none() {
+    if source.enter(|spans| unsafe { copy_part(spans, &[to], large) }).is_none() {
         buffer.fill(MaybeUninit::new(0));
     }
     source.advance(buffer.len());
