@@ -4,7 +4,12 @@ use std::ptr;
 
 use kvfabric_cuda::Piece;
 
-use crate::{Sink, Span, copy_choice::with_fastest, pieces::Pieces};
+use crate::{Sink, Span, copy_choice::Contest, pieces::Pieces};
+
+/// Runs shorter than this are judged apart, since prefetchers treat them differently.
+const SHORT_RUN: usize = 16 << 10;
+
+static CONTESTS: [Contest; 2] = [const { Contest::new() }; 2];
 
 /// How the copy writes. Streaming stores skip the cache, so they do not first read the line that they overwrite.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,16 +54,26 @@ pub(crate) fn store(sink: &mut Sink, bytes: &[u8]) {
 pub(crate) unsafe fn copy_part(from: &[Span], to: &[Span], large: bool) {
     // SAFETY: the caller vouches for the spans, and the stores are ones that this CPU has.
     let copy = |stores| unsafe { copy_spans(from, to, stores) };
-    if large { with_fastest(from.iter().map(|span| span.len).sum(), from.len(), copy) } else { copy(Stores::Cached) }
+    if !large {
+        return copy(Stores::Cached);
+    }
+    let bytes = total(from).min(total(to));
+    let has_short_runs = bytes < from.len().max(to.len()) * SHORT_RUN;
+    CONTESTS[usize::from(has_short_runs)].run(bytes, copy);
 }
 
-/// Copies the bytes of `from`, in order, to `to`. The lists may be cut at different places.
+fn total(spans: &[Span]) -> usize {
+    spans.iter().map(|span| span.len).sum()
+}
+
+/// Copies the bytes of `from`, in order, to `to`. The lists may be cut at different places, and the shorter
+/// one ends the copy.
 ///
 /// # Safety
 ///
 /// `from` must be readable and `to` writable, they must not overlap, and `stores` must be one that this CPU has.
 /// Another process may be writing `from`; the bytes are then unspecified, and nothing here depends on their values.
-unsafe fn copy_spans(from: &[Span], to: &[Span], stores: Stores) {
+pub(crate) unsafe fn copy_spans(from: &[Span], to: &[Span], stores: Stores) {
     let pieces = Pieces::new(from, to);
     match stores {
         // SAFETY: each piece lies within the caller's spans.

@@ -14,33 +14,37 @@ const LEAST_TIMED: usize = 256 << 10;
 const TRIAL: usize = 9;
 /// The copies from one round of trials to the next.
 const ROUND: usize = 2048;
-/// Runs shorter than this are judged apart, since prefetchers treat them differently.
-const SHORT_RUN: usize = 16 << 10;
 
-static CONTESTS: [Mutex<Contest>; 2] = [const { Mutex::new(Contest::new()) }; 2];
+/// The ways of copying, in contest for one kind of copy.
+pub(crate) struct Contest(Mutex<Scores>);
 
-/// Calls `copy` with the way to store `bytes` bytes that lie in so many runs.
-pub(crate) fn with_fastest(bytes: usize, runs: usize, copy: impl FnOnce(Stores)) {
-    let ways = Stores::all();
-    let contest = &CONTESTS[usize::from(bytes < runs * SHORT_RUN)];
-    if bytes < LEAST_TIMED {
-        let winner = contest.lock().winner;
-        return copy(ways[winner]);
+impl Contest {
+    pub(crate) const fn new() -> Self {
+        Self(Mutex::new(Scores::new()))
     }
-    let way = contest.lock().next(ways.len());
-    let began = Instant::now();
-    copy(ways[way]);
-    contest.lock().record(way, began.elapsed().as_secs_f64() / bytes as f64, ways.len());
+
+    /// Calls `copy` with the way to store `bytes` bytes.
+    pub(crate) fn run(&self, bytes: usize, copy: impl FnOnce(Stores)) {
+        let ways = Stores::all();
+        if bytes < LEAST_TIMED {
+            let winner = self.0.lock().winner;
+            return copy(ways[winner]);
+        }
+        let way = self.0.lock().next(ways.len());
+        let began = Instant::now();
+        copy(ways[way]);
+        self.0.lock().record(way, began.elapsed().as_secs_f64() / bytes as f64, ways.len());
+    }
 }
 
-struct Contest {
+struct Scores {
     copies: usize,
     winner: usize,
     /// This round's times: the way, and its seconds for each byte.
     times: Vec<(usize, f64)>,
 }
 
-impl Contest {
+impl Scores {
     const fn new() -> Self {
         Self { copies: 0, winner: 0, times: Vec::new() }
     }
@@ -74,7 +78,7 @@ mod tests {
 
     #[test]
     fn nearly_all_copies_go_the_fastest_way_even_when_that_changes_or_a_copy_is_preempted() {
-        let mut contest = Contest::new();
+        let mut contest = Scores::new();
         for (seconds, fastest) in [([3.0, 1.0, 2.0], 1), ([3.0, 4.0, 2.0], 2)] {
             let goes_fastest = |copy: &usize| {
                 let way = contest.next(3);

@@ -27,6 +27,7 @@ mod pieces;
 mod quic;
 mod rdma;
 mod region;
+mod room;
 mod session;
 mod setup;
 mod shm;

@@ -141,6 +141,17 @@ impl<const WRITABLE: bool> Payload<WRITABLE> {
         self.large
     }
 
+    /// Says by when the slice is needed. Without it, slices are served as they come.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_deadline(self, deadline: Instant) -> Self {
+        Self { deadline, ..self }
+    }
+
+    pub(crate) fn deadline(&self) -> Instant {
+        self.deadline
+    }
+
     /// The bytes not yet moved.
     pub fn remaining(&self) -> usize {
         self.remaining
@@ -210,22 +221,11 @@ impl Source {
 }
 
 impl Sink {
-    /// Says by when the slice is needed. Without it, slices are served as they come.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_deadline(self, deadline: Instant) -> Self {
-        Self { deadline, ..self }
-    }
-
     /// Says whether the slice may come in a codec that loses bits.
     #[doc(hidden)]
     #[must_use]
     pub fn with_rounding(self, may_be_rounded: bool) -> Self {
         Self { may_be_rounded, ..self }
-    }
-
-    pub(crate) fn deadline(&self) -> Instant {
-        self.deadline
     }
 
     pub(crate) fn may_be_rounded(&self) -> bool {

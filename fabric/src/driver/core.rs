@@ -1,6 +1,11 @@
 //! The machine behind its lock, and the carrying out of what it asks.
 
-use std::{collections::HashMap, mem, sync::Arc, time::Instant};
+use std::{
+    collections::HashMap,
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
@@ -21,10 +26,22 @@ use crate::{
 
 pub(crate) type Machine = protocol::Machine<Outbound, Inbound>;
 
+const LONGEST_LOOK_AWAY: Duration = Duration::from_millis(250);
+
 /// The ways out to one peer.
 struct Outlet {
     control: mpsc::UnboundedSender<Outgoing>,
     connection: Arc<Connection>,
+    /// Commits that have gone by a lane. A lane can be lost, so they follow on the session, with its next message or at
+    /// the next look at the rails.
+    held_back: Vec<Outgoing>,
+}
+
+/// A commit to offer to a lane, which spares both sides the session's wake-ups.
+struct Commit {
+    connection: Arc<Connection>,
+    bytes: Vec<u8>,
+    departure: Arc<Departure>,
 }
 
 struct State {
@@ -38,7 +55,7 @@ struct State {
 #[derive(Default)]
 struct Aftermath {
     to_flush: Vec<Arc<dyn Lane>>,
-    commits: Vec<(Arc<Connection>, Vec<u8>, Arc<Departure>)>,
+    commits: Vec<Commit>,
     dropped_rails: Vec<Live>,
     sends: Vec<Ended<Outbound, Report>>,
     receives: Vec<Ended<Inbound, Landing>>,
@@ -86,7 +103,7 @@ impl Core {
     }
 
     pub(super) fn tell(&self, peer: PeerId, message: Message) {
-        if let Some(outlet) = self.state.lock().outlets.get(&peer) {
+        if let Some(outlet) = self.state.lock().outlets.get_mut(&peer) {
             outlet.tell(message);
         }
     }
@@ -94,7 +111,7 @@ impl Core {
     pub(super) fn add(&self, connection: Arc<Connection>, control: mpsc::UnboundedSender<Outgoing>) {
         self.with_state(|state, _| {
             state.machine.add_peer(connection.id, connection.terms.clone());
-            state.outlets.insert(connection.id, Outlet { control, connection });
+            state.outlets.insert(connection.id, Outlet { control, connection, held_back: Vec::new() });
         });
     }
 
@@ -104,7 +121,9 @@ impl Core {
             state.machine.remove_peer(connection.id, connection.cause.get_or_init(|| cause.to_owned()), now);
             state.outlets.remove(&connection.id)
         });
-        outlet.inspect(|outlet| outlet.tell(Message::Goodbye { reason: tidy(cause) }));
+        if let Some(mut outlet) = outlet {
+            outlet.tell(Message::Goodbye { reason: tidy(cause) });
+        }
         connection.has_ended.notify_waiters();
     }
 
@@ -127,8 +146,9 @@ impl Core {
     /// Looks for stalled rails. One timer serves all peers, so that idle ones cost no wake-ups.
     pub(super) async fn watch_rails(&self, patience: Patience) {
         loop {
-            tokio::time::sleep(patience.stall / 4).await;
+            tokio::time::sleep(LONGEST_LOOK_AWAY.min(patience.stall / 4)).await;
             let broken: Vec<_> = self.with_state(|State { machine, outlets, .. }, now| {
+                outlets.values_mut().for_each(Outlet::flush);
                 let check = |(&peer, outlet): (&PeerId, &Outlet)| {
                     let error = machine.sends.check_rails(peer, patience, now).err()?;
                     Some((outlet.connection.clone(), error))
@@ -151,7 +171,7 @@ impl Core {
             self.earlier_deadline.notify_one();
         }
         drop(state);
-        aftermath.finish();
+        aftermath.finish(self);
         result
     }
 }
@@ -165,19 +185,26 @@ impl State {
             ..Aftermath::default()
         };
         for action in Vec::from_iter(self.machine.take_actions()) {
-            let Some(outlet) = self.outlets.get(&action.peer()) else { continue };
-            let rails = &outlet.connection.rails;
+            let Some(outlet) = self.outlets.get_mut(&action.peer()) else { continue };
             match action {
                 Action::Tell(_, message) => outlet.tell(message),
                 Action::Commit(_, message, key) => {
                     let ended = after.sends.iter().find(|ended| ended.key == key).map(|ended| &ended.value);
                     let departure = Departure::new(ended.or(self.machine.sends.value(key)).map(Outbound::hold));
                     let bytes = postcard::to_stdvec(&message).unwrap_or_default();
-                    after.commits.push((outlet.connection.clone(), bytes, departure.clone()));
-                    outlet.send(Outgoing { message, departure: Some(departure) });
+                    after.commits.push(Commit {
+                        connection: outlet.connection.clone(),
+                        bytes,
+                        departure: departure.clone(),
+                    });
+                    outlet.held_back.push(Outgoing { message, departure: Some(departure) });
                 }
-                Action::Send(_, rail, slice, deadline) => rails.queue(rail, slice, deadline, &mut after.to_flush),
-                Action::DropRail(_, rail, why) => after.dropped_rails.extend(rails.remove(rail, why.to_string())),
+                Action::Send(_, rail, slice, deadline) => {
+                    outlet.connection.rails.queue(rail, slice, deadline, &mut after.to_flush)
+                }
+                Action::DropRail(_, rail, why) => {
+                    after.dropped_rails.extend(outlet.connection.rails.remove(rail, why.to_string()))
+                }
             }
         }
         after
@@ -185,22 +212,26 @@ impl State {
 }
 
 impl Outlet {
-    fn tell(&self, message: Message) {
-        self.send(Outgoing { message, departure: None });
+    fn tell(&mut self, message: Message) {
+        self.held_back.push(Outgoing { message, departure: None });
+        self.flush();
     }
 
-    fn send(&self, outgoing: Outgoing) {
-        // The queue closes only when the session is gone, which its reader reports.
-        let _ = self.control.send(outgoing);
+    fn flush(&mut self) {
+        for outgoing in self.held_back.drain(..) {
+            // The queue closes only when the session is gone, which its reader reports.
+            let _ = self.control.send(outgoing);
+        }
     }
 }
 
 impl Aftermath {
-    fn finish(self) {
-        // A commit also goes by a lane if that can take it, which spares both sides the session's wake-ups.
-        for (connection, commit, departure) in self.commits {
-            if connection.rails.post(&commit) {
+    fn finish(self, core: &Core) {
+        for Commit { connection, bytes, departure } in self.commits {
+            if connection.rails.post(&bytes) {
                 departure.has_left();
+            } else if let Some(outlet) = core.state.lock().outlets.get_mut(&connection.id) {
+                outlet.flush();
             }
         }
         self.to_flush.into_iter().for_each(|lane| lane.flush());

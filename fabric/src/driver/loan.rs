@@ -28,6 +28,19 @@ pub(super) enum Place {
     Ranges(Ranges),
 }
 
+impl Place {
+    fn is_large(&self) -> bool {
+        let bytes = match self {
+            Self::Pages { cache, tables } => {
+                let tables = tables.read();
+                cache.outline().bytes(|group| tables[group].start..tables[group].tokens)
+            }
+            Self::Ranges(ranges) => ranges.bytes(),
+        };
+        bytes > LARGE_BYTES
+    }
+}
+
 /// What a lane needs to reach them.
 #[derive(Clone)]
 pub(super) struct Access {
@@ -56,15 +69,9 @@ struct Loan {
 
 impl Loan {
     fn new(place: Place, claims: Vec<Arc<Claim>>) -> Self {
-        let bytes = match &place {
-            Place::Pages { cache, tables } => {
-                let tables = tables.read();
-                cache.outline().bytes(|group| tables[group].start..tables[group].tokens)
-            }
-            Place::Ranges(ranges) => ranges.bytes(),
-        };
+        let large = place.is_large();
         let hold = Arc::new(Hold::default());
-        let access = Access { place: Arc::new(place), gate: Gate::new(hold.clone()), large: bytes > LARGE_BYTES };
+        let access = Access { place: Arc::new(place), gate: Gate::new(hold.clone()), large };
         Self { access, hold, claims }
     }
 
@@ -138,7 +145,10 @@ impl Outbound {
         marks.hold(pinned.tables());
         for (lent, longer) in tables.write().iter_mut().zip(pinned.tables()) {
             lent.pages.extend(&longer.pages[lent.pages.len()..]);
+            lent.start = longer.start;
+            lent.tokens = longer.tokens;
         }
+        self.loan.access.large = self.loan.access.place.is_large();
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! The `shm` lane: the sender says where the bytes are, and the receiver copies them out of the sender's memory.
 
+mod gather;
 mod peer_memory;
 mod sharing;
 
@@ -8,13 +9,14 @@ use std::{os::fd::OwnedFd, sync::Arc};
 use crate::{
     BoxFuture, Capacity, Error, Lane, Setup, Transport,
     copy::Stores,
+    setup::off_the_runtime,
     stream::{Bodies, StreamLane, agree_on_streams, connect_locally},
 };
 
 /// One copy between two processes on one host, in one network namespace.
 ///
-/// The receiver maps a region that has a file, read-only. It reads other memory with `process_vm_readv`. Where the
-/// system forbids that, the bytes go through a Unix socket instead, and [`Lane::describe`] says so.
+/// The receiver maps a region that has a file, read-only. It reads other memory with `process_vm_readv`, unless the
+/// runs are so short that the sender does better to gather them. Where the system forbids that call, the bytes go through a Unix socket instead, and [`Lane::describe`] says so.
 #[derive(Clone, Debug, Default)]
 pub struct Shm {
     threads: Option<usize>,
@@ -66,6 +68,9 @@ impl Transport for Shm {
         Box::pin(async move {
             let threads = agree_on_streams(setup, self.threads, 8).await?;
             let sockets = connect_locally(setup, threads).await?;
+            let may_gather = setup.is_duplex && setup.regions.iter().any(|region| region.file.is_none());
+            let buffer = if may_gather { Some(off_the_runtime(gather::Buffer::shared).await?) } else { None };
+            setup.regions.extend(buffer.as_ref().map(|buffer| buffer.region()));
             let memory = sharing::exchange(setup, &sockets[0], !self.no_cross_memory).await?;
             let ours = memory.as_ref().map_or_else(Clone::clone, |memory| memory.method().to_owned());
             let (peer_reads, theirs) = setup.channel.exchange(&(memory.is_ok(), ours.clone())).await?;
@@ -80,8 +85,11 @@ impl Transport for Shm {
             capacity.min_window = threads * (16 << 20);
             let sockets = sockets.into_iter().map(|socket| socket.into_std().map(OwnedFd::from));
             let sockets = sockets.collect::<Result<_, _>>()?;
-            let lane = StreamLane::new(setup, sockets, bodies, capacity, description)?;
-            Ok(Box::new(lane) as Box<dyn Lane>)
+            let lane: Box<dyn Lane> = Box::new(StreamLane::new(setup, sockets, bodies, capacity, description)?);
+            match buffer.filter(|_| peer_reads) {
+                Some(buffer) => buffer.around(lane, &setup.regions),
+                None => Ok(lane),
+            }
         })
     }
 }

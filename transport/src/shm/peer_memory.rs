@@ -46,7 +46,7 @@ impl PeerMemory {
         match (self.process, self.mappings.is_empty()) {
             (None, _) => "one copy from a read-only mapping",
             (Some(_), true) => "one copy by process_vm_readv",
-            (Some(_), false) => "one copy from a read-only mapping or by process_vm_readv",
+            (Some(_), false) => "one copy by process_vm_readv, or from a mapping",
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicBool, Ordering::SeqCst},
     },
     task::{Poll, Wake, Waker, ready},
     thread::{self, Thread},
@@ -12,11 +12,10 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{
-    Staging,
-    ring::{Holder, Slot},
+use super::{Staging, ring::Slot};
+use crate::{
+    Codec, Error, Lease, Port, Sink, Slice, Source, Span, Tag, frame, pieces::Pieces, room::Holder, workers::Job,
 };
-use crate::{Codec, Error, Lease, Port, Sink, Slice, Source, Span, Tag, frame, pieces::Pieces, workers::Job};
 
 /// A slice on its way out through the host.
 struct Departure {
@@ -41,11 +40,10 @@ pub(super) struct Relay {
 
 impl Relay {
     pub(super) fn new(owner: Arc<dyn Port>, staging: Arc<Staging>) -> Self {
-        static HOLDERS: AtomicU64 = AtomicU64::new(0);
         Self {
             staging,
             owner,
-            holder: HOLDERS.fetch_add(1, SeqCst),
+            holder: Holder::new(),
             leaving: Mutex::default(),
             arriving: Mutex::default(),
             is_closed: AtomicBool::new(false),

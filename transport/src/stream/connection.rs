@@ -21,7 +21,7 @@ use super::{
     writer::Writer,
 };
 use crate::{
-    Error, Slice, frame,
+    Error, Payload, Slice, frame,
     workers::{DeadlineQueue, Due, Job, Turn, Watcher},
 };
 
@@ -182,12 +182,11 @@ impl Connection {
 
     /// Gives the deadline of what is left to read, if anything may be.
     fn read_some(self: &Arc<Self>, reader: &mut Reader) -> Result<Option<Due>, Error> {
-        let Shared { port, workers, peer_memory, .. } = &*self.lane;
+        let Shared { port, peer_memory, .. } = &*self.lane;
         let regions = peer_memory.as_ref().map(|memory| memory.regions());
         let mut has_moved_bytes = false;
         for _ in 0..STEPS {
-            let due = reader.due();
-            if due.is_some() && (mem::replace(&mut has_moved_bytes, true) || !workers.may_go_on(due)) {
+            if reader.sink().is_some_and(|sink| mem::replace(&mut has_moved_bytes, true) || !self.may_move(sink)) {
                 break;
             }
             match reader.step(&self.socket, &**port, regions, &self.waker)? {
@@ -206,7 +205,16 @@ impl Connection {
                 return Ok(None);
             }
         }
-        Ok(Some(reader.due()))
+        Ok(Some(reader.sink().map(Payload::deadline)))
+    }
+
+    /// Returns false if a more urgent job should have this thread first.
+    fn may_move<const WRITABLE: bool>(&self, payload: &Payload<WRITABLE>) -> bool {
+        let may_go_on = self.lane.workers.may_go_on(Some(payload.deadline()));
+        if may_go_on {
+            self.lane.workers.before_bytes(payload.is_large());
+        }
+        may_go_on
     }
 
     fn hear_answer(&self, slice: Slice, kept: bool) -> Result<(), Error> {
@@ -266,21 +274,20 @@ impl Connection {
 
     /// Gives the deadline of what is left to write, if the socket may have room for it.
     fn write_some(&self, writer: &mut Writer) -> Result<Option<Due>, Error> {
-        let Shared { port, workers, .. } = &*self.lane;
         let mut has_moved_bytes = false;
         for _ in 0..STEPS {
             if writer.is_idle() && !self.start_next(writer) {
                 return self.wait_for_room(false);
             }
-            let due = writer.due();
-            if due.is_some() && (mem::replace(&mut has_moved_bytes, true) || !workers.may_go_on(due)) {
+            if writer.source().is_some_and(|source| mem::replace(&mut has_moved_bytes, true) || !self.may_move(source))
+            {
                 break;
             }
-            if !writer.step(&self.socket, &**port)? {
+            if !writer.step(&self.socket, &*self.lane.port)? {
                 return self.wait_for_room(true);
             }
         }
-        Ok(Some(writer.due()))
+        Ok(Some(writer.source().map(Payload::deadline)))
     }
 
     /// Returns false if nothing is queued.
@@ -300,7 +307,7 @@ impl Connection {
         if self.lane.peer_reads_memory {
             writer.start_references(slice, &source);
         } else {
-            writer.start_bytes(slice, source, deadline);
+            writer.start_bytes(slice, source.with_deadline(deadline));
         }
         true
     }
@@ -338,6 +345,7 @@ impl Connection {
         pulls.running += 1;
         drop(pulls);
 
+        self.lane.workers.before_bytes(pull.is_large());
         let unfinished = match pull.step(&**memory) {
             Ok(false) => Some(pull),
             Ok(true) => {

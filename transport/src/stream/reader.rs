@@ -55,10 +55,10 @@ impl Reader {
         Self { dialect, next: Part::Header, buffer: Vec::new(), filled: 0 }
     }
 
-    /// The deadline of the slice whose bytes come next, or none if the next step is brief.
-    pub(super) fn due(&self) -> Due {
+    /// The place for the bytes that come next, or none if the next step is brief.
+    pub(super) fn sink(&self) -> Option<&Sink> {
         match &self.next {
-            Part::Bytes(_, sink) | Part::BlockSize(_, sink, _) | Part::Block(_, sink, ..) => Some(sink.deadline()),
+            Part::Bytes(_, sink) | Part::BlockSize(_, sink, _) | Part::Block(_, sink, ..) => Some(sink),
             _ => None,
         }
     }

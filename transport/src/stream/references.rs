@@ -105,6 +105,10 @@ impl Pull {
         Some(self.sink.deadline())
     }
 
+    pub(super) fn is_large(&self) -> bool {
+        self.sink.is_large()
+    }
+
     /// Copies some more. Returns whether that was the last, as it is once the sink's gate has closed.
     pub(crate) fn step(&mut self, reader: &dyn PeerReader) -> Result<bool, Error> {
         if self.from.is_empty() {

@@ -11,6 +11,8 @@ use crate::{Error, Sink, Source, Span, fork};
 
 /// The most spans that Linux takes in one vectored call.
 pub(crate) const MAX_IOV: usize = libc::UIO_MAXIOV as usize;
+/// About what one call moves before a more urgent slice may have the thread.
+const CALL_BYTES: usize = 1 << 20;
 /// The step in which the rest of an unwanted slice is padded or skipped.
 const SCRAP_BYTES: usize = 64 << 10;
 
@@ -72,7 +74,12 @@ fn message(spans: &[Span]) -> libc::msghdr {
     // SAFETY: all zeros is a valid `msghdr`: no address, no data and no control message.
     let mut message: libc::msghdr = unsafe { mem::zeroed() };
     message.msg_iov = spans.as_ptr().cast_mut().cast();
-    message.msg_iovlen = spans.len().min(MAX_IOV) as _;
+    let mut bytes = 0;
+    let is_needed = |span: &&Span| {
+        bytes += span.len;
+        bytes - span.len < CALL_BYTES
+    };
+    message.msg_iovlen = spans.iter().take(MAX_IOV).take_while(is_needed).count() as _;
     message
 }
 

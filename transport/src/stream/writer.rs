@@ -1,9 +1,7 @@
 //! Writes records to one socket, as far as it has room.
 
-use std::time::Instant;
-
 use super::{Dialect, Socket, references};
-use crate::{Error, Port, Slice, Source, codec, frame, workers::Due};
+use crate::{Error, Port, Slice, Source, codec, frame};
 
 pub(super) struct Writer {
     dialect: Dialect,
@@ -17,7 +15,6 @@ pub(super) struct Writer {
 struct Body {
     slice: Slice,
     source: Source,
-    deadline: Instant,
     coded_bytes: usize,
 }
 
@@ -31,9 +28,9 @@ impl Writer {
         self.bytes.is_empty() && self.body.is_none()
     }
 
-    /// The deadline of the slice whose bytes go next, or none if the next step is brief.
-    pub(super) fn due(&self) -> Due {
-        self.body.as_ref().map(|body| body.deadline)
+    /// The bytes that go next, or none if the next step is brief.
+    pub(super) fn source(&self) -> Option<&Source> {
+        self.body.as_ref().map(|body| &body.source)
     }
 
     /// Like the other two ways to start, it needs an idle writer.
@@ -46,9 +43,9 @@ impl Writer {
         references::put_list(source, &mut self.bytes);
     }
 
-    pub(super) fn start_bytes(&mut self, slice: Slice, source: Source, deadline: Instant) {
+    pub(super) fn start_bytes(&mut self, slice: Slice, source: Source) {
         self.dialect.put_header(codec::coded_header(slice, source.codec()), &mut self.bytes);
-        self.body = Some(Body { slice, source, deadline, coded_bytes: 0 });
+        self.body = Some(Body { slice, source, coded_bytes: 0 });
     }
 
     /// Returns false if the socket is full.

@@ -3,11 +3,7 @@
 use std::{collections::VecDeque, mem::MaybeUninit};
 
 use super::record::{BYTES, MAX_UNANSWERED_SPANS, SPANS, SPANS_ANSWER};
-use crate::{
-    Error, Port, Slice, Source, Span,
-    copy::copy_part,
-    frame,
-};
+use crate::{Error, Port, Slice, Source, Span, copy::copy_part, frame};
 
 /// A send takes no further slice past either limit, so that answers do not wait long behind it.
 const SEND_BYTES: usize = 256 << 10;

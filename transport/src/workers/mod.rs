@@ -3,6 +3,7 @@
 //! They wait on all sockets at once, and take jobs from one queue, earliest deadline first. A job does a fraction of a
 //! millisecond's work and never waits for a peer, so an urgent hand-off overtakes the others whichever peer it is from.
 
+mod courtesy;
 mod queue;
 mod turn;
 
@@ -19,6 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use courtesy::Courtesy;
 use parking_lot::Mutex;
 pub(crate) use queue::{DeadlineQueue, Due};
 use rustix::event::{
@@ -69,6 +71,7 @@ struct State {
     jobs: DeadlineQueue<Arc<dyn Job>>,
     /// Jobs that join the queue at a given time.
     timers: BTreeMap<Instant, Vec<Arc<dyn Job>>>,
+    courtesy: Courtesy,
     threads: usize,
     asleep: usize,
     closed: bool,
@@ -140,6 +143,15 @@ impl Workers {
 
     pub(crate) fn is_idle(&self) -> bool {
         self.0.state.lock().jobs.len() == 0
+    }
+
+    /// A job calls this before it moves some bytes of a transfer. `large` is [`Sink::is_large`](crate::Sink::is_large).
+    pub(crate) fn before_bytes(&self, large: bool) {
+        let began = Instant::now();
+        if self.0.state.lock().courtesy.should_yield(large, began) {
+            thread::yield_now();
+            self.0.state.lock().courtesy.yielded(began, Instant::now());
+        }
     }
 
     /// Wakes a thread for what a job has queued, before that job takes a long step.
