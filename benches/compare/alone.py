@@ -65,7 +65,7 @@ def senders(rounds: int) -> None:
             shares.append(result["gb_per_s"] / (together.nbytes / ceiling("reno", count, together).p50 / 1e6))
             least.append(result["least_share"])
         target(
-            f"{count} senders on `tcp`: total rate to the socket ceiling's with {count} connections", shares, "≥ 0.9"
+            f"{count} senders on `tcp`: rate to the socket ceiling's with {count} connections", shares, "≥ 0.9"
         )
         target("The slowest one's part of an even share", least, "≥ 0.5")
 

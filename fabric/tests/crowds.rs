@@ -49,7 +49,9 @@ async fn check_crowd(options: Options, device: Device, peers: usize) {
     let before = (flat(), descriptors());
     let others = join_hub(&hub, &dialers[4..]).await;
     let lane = others[0].lane();
-    assert_eq!(flat(), before.0, "{lane}");
+    let (threads, staging, objects) = before.0;
+    let mapped_pools = if lane == "cuda-ipc" { others.len() } else { 0 };
+    assert_eq!(flat(), (threads, staging, objects.map(|objects| objects + mapped_pools)), "{lane}");
     // Both ends of each session are in this process.
     assert!(descriptors() - before.1 <= 2 * 3 * others.len(), "{lane}");
 }

@@ -105,10 +105,8 @@ async fn a_slot_and_a_part_full_opaque_page_become_read_only_with_a_release_that
     let fabric = Fabric::with_cache(Cache::new(groups).unwrap(), options("shm")).unwrap();
     let mut state = fabric.cache().try_reserve(6).unwrap();
     let sending = fabric.offer_state(ID, &state, far()).unwrap();
-    let mut may_write = || {
-        [(0, 3, 8), (0, 4, 8), (1, 0, 2)]
-            .map(|(layer, token, len)| state.write(layer, "p", token, &vec![1; len]).is_ok())
-    };
+    let mut may_write =
+        || [(0, 3), (0, 4), (1, 0)].map(|(layer, token)| state.write(layer, "p", token, &[1; 2]).is_ok());
     (0..2).for_each(|layer| sending.release_tokens(layer, 6));
     assert_eq!(may_write(), [false, true, true]);
     (0..2).for_each(|layer| sending.release(layer));

@@ -22,7 +22,7 @@
 typedef enum kvf_status {
   // Success.
   KVF_OK = 0,
-  // Only from kvf_wait: the operation goes on.
+  // Only from a wait: what it waited for goes on.
   KVF_PENDING = 1,
   // An argument or a setting cannot work.
   KVF_ARGUMENT = 2,
@@ -52,14 +52,23 @@ typedef struct kvf_config kvf_config;
 // One rank's cache, and its connections.
 typedef struct kvf_fabric kvf_fabric;
 
+// It lets peers write under one id.
+typedef struct kvf_fence kvf_fence;
+
 // Host memory that a peer on this host can read at full speed.
 typedef struct kvf_memory kvf_memory;
 
-// A send, a receive or a meeting. It goes on whether or not it is waited for.
+// A send, a receive, a batch write or a meeting. It goes on whether or not it is waited for.
 typedef struct kvf_operation kvf_operation;
 
 // Another worker: one peer, or all of its ranks that share heads and layers with this one.
 typedef struct kvf_peers kvf_peers;
+
+// Gives the ids of operations as they end. It can serve several fabrics.
+typedef struct kvf_queue kvf_queue;
+
+// Memory that batches may be written from and into.
+typedef struct kvf_region kvf_region;
 
 // The name that both sides give a hand-off. Use a new one for each attempt at each request.
 typedef struct kvf_id {
@@ -138,6 +147,24 @@ typedef struct kvf_rail {
   bool standby;
 } kvf_rail;
 
+// A contiguous piece of memory.
+typedef struct kvf_segment {
+  // Its first byte.
+  void *data;
+  // Its length.
+  size_t bytes;
+} kvf_segment;
+
+// One range of a batch. Each end lies within one segment of a region.
+typedef struct kvf_range {
+  // The first byte on this side.
+  const void *from;
+  // Its address in the peer's process.
+  uint64_t to;
+  // The length.
+  size_t bytes;
+} kvf_range;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -173,6 +200,17 @@ void kvf_memory_free(struct kvf_memory *memory);
 
 // Starts the fabric's threads, and listens if the configuration says so.
 enum kvf_status kvf_fabric_new(const struct kvf_config *config, struct kvf_fabric **out);
+
+// Like kvf_fabric_new, with no tensors, for batch writes between regions on `device`. It meets only fabrics of its kind.
+enum kvf_status kvf_fabric_for_regions(const struct kvf_config *config,
+                                       int32_t device,
+                                       struct kvf_fabric **out);
+
+// Adds the tensors of `config`, which must have the shape of the fabric's own, with any number of pages. It returns once
+// the lanes reach them. The result has the same peers, and freeing it takes only these tensors out.
+enum kvf_status kvf_fabric_add_cache(const struct kvf_fabric *fabric,
+                                     const struct kvf_config *config,
+                                     struct kvf_fabric **out);
 
 // The "host:port" at which peers reach it, for as long as it lives, or null if it only dials.
 const char *kvf_fabric_address(const struct kvf_fabric *fabric);
@@ -268,6 +306,9 @@ enum kvf_status kvf_commit(const struct kvf_operation *send, const void *note, s
 // How the operation ended, or KVF_PENDING if it has not within `timeout_s`. 0 polls, and a negative one never passes.
 enum kvf_status kvf_wait(const struct kvf_operation *operation, double timeout_s);
 
+// Like kvf_wait, but it keeps the core busy and moves slices meanwhile, which spares a short hand-off its wake-ups.
+enum kvf_status kvf_spin(const struct kvf_operation *operation, double timeout_s);
+
 // Ends it, and tells the other side `reason`. It returns once the pages are the caller's again.
 enum kvf_status kvf_cancel(const struct kvf_operation *operation, const char *reason);
 
@@ -287,6 +328,21 @@ enum kvf_status kvf_report_group(const struct kvf_operation *handoff, size_t gro
 // The sender's note, from a receive that has ended. It is valid until the receive is freed.
 enum kvf_status kvf_note(const struct kvf_operation *receive, const void **note, size_t *note_bytes);
 
+// An empty queue.
+enum kvf_status kvf_queue_new(struct kvf_queue **out);
+
+// A descriptor for poll or epoll that is readable while an id may be waiting, or else -1. Neither read nor close it.
+int kvf_queue_descriptor(const struct kvf_queue *queue);
+
+// Has the queue give `id` once, when the operation has ended or been freed. kvf_wait then says how it ended.
+enum kvf_status kvf_queue_add(const struct kvf_queue *queue, const struct kvf_operation *operation, struct kvf_id id);
+
+// The next id, or KVF_PENDING if there is none within `timeout_s`. 0 polls, and a negative one never passes.
+enum kvf_status kvf_queue_next(const struct kvf_queue *queue, double timeout_s, struct kvf_id *id);
+
+// Its operations go on.
+void kvf_queue_free(struct kvf_queue *queue);
+
 // The rails that carried a hand-off that has ended. It stores up to `room` of them, and in `count` how many there are.
 enum kvf_status kvf_report_rails(const struct kvf_operation *handoff,
                                  struct kvf_rail *rails,
@@ -295,6 +351,42 @@ enum kvf_status kvf_report_rails(const struct kvf_operation *handoff,
 
 // Like kvf_report_rails, for the rails of each of the peers in turn, as they are now.
 enum kvf_status kvf_peers_rails(const struct kvf_peers *peers, struct kvf_rail *rails, size_t room, size_t *count);
+
+// Registers memory on the fabric's device, once for all peers. It returns once the lanes reach it.
+//
+// The memory must stay valid until the region or the fabric has been freed. While a fence is open, a peer may write any
+// of it.
+enum kvf_status kvf_register(const struct kvf_fabric *fabric,
+                             int32_t device,
+                             const struct kvf_segment *segments,
+                             size_t count,
+                             struct kvf_region **out);
+
+// Makes a region larger. The segments must contain all that it has. No batch is disturbed.
+enum kvf_status kvf_region_grow(const struct kvf_region *region,
+                                int32_t device,
+                                const struct kvf_segment *segments,
+                                size_t count);
+
+// Fails the batches that use it. Once it returns, nothing touches the memory.
+void kvf_region_free(struct kvf_region *region);
+
+// Lets peers write into this fabric's regions under `id`, until the fence is freed.
+enum kvf_status kvf_admit_writes(const struct kvf_fabric *fabric, struct kvf_id id, struct kvf_fence **out);
+
+// Once it returns, which never depends on a peer, no batch under its id writes another byte.
+void kvf_fence_free(struct kvf_fence *fence);
+
+// Starts to write up to 65,536 ranges, of less than 4 GiB together, to one peer that admits writes under `id`.
+//
+// Success means that every byte lies in the peer's memory. Leave the sources alone until it has ended or been freed.
+enum kvf_status kvf_write(const struct kvf_fabric *fabric,
+                          const struct kvf_peers *to,
+                          struct kvf_id id,
+                          const struct kvf_range *ranges,
+                          size_t count,
+                          double timeout_s,
+                          struct kvf_operation **out);
 
 // Why this thread's latest failed call failed, in UTF-8. It is never null, and is valid until its next one fails.
 const char *kvf_last_error(void);

@@ -28,6 +28,8 @@ struct Shared {
     members: Arc<Members>,
     /// Those of the node that started the fabric. It keeps the peers, which serve every cache.
     root: Arc<Members>,
+    /// Held during a close, so that a second one does not return before the first.
+    closing: Slot<()>,
 }
 
 struct Open {
@@ -110,8 +112,19 @@ impl Members {
     }
 }
 
+impl Shared {
+    /// An added node's handle may be dropped while its members live on, so the first node lists them too.
+    fn enlist(&self, member: Weak<dyn Member>) {
+        if !Arc::ptr_eq(&self.root, &self.members) {
+            self.root.add(member.clone());
+        }
+        self.members.add(member);
+    }
+}
+
 impl Member for Shared {
     fn close(&self) {
+        let _alone = self.closing.lock();
         let Some(Open { fabric, cache, region }) = self.open.take() else { return };
         let next = || self.members.0.lock().pop();
         while let Some(member) = next() {
@@ -126,7 +139,7 @@ impl Node {
     pub(crate) fn new(fabric: Fabric) -> Self {
         let members = Arc::<Members>::default();
         let open = Slot::new(Open { cache: fabric.cache().clone(), fabric, region: None });
-        Self(Arc::new(Shared { open, root: members.clone(), members }))
+        Self(Arc::new(Shared { open, root: members.clone(), members, closing: Slot::new(()) }))
     }
 
     /// Where peers reach it.
@@ -150,8 +163,8 @@ impl Node {
         let fabric = self.fabric()?;
         let region = Some(block_on(fabric.add_cache(cache.clone()))?);
         let open = Slot::new(Open { fabric, cache, region });
-        let added = Shared { open, members: Arc::default(), root: self.0.root.clone() };
-        self.adopt(added, &self.0.root).map(Self)
+        let added = Shared { open, members: Arc::default(), root: self.0.root.clone(), closing: Slot::new(()) };
+        self.adopt(added).map(Self)
     }
 
     /// It waits until the lanes reach the memory. `owner` is dropped once nothing can touch that any more.
@@ -163,13 +176,13 @@ impl Node {
         let fabric = self.fabric()?;
         // SAFETY: the caller vouches for the memory, and for what peers write to it.
         let region = block_on(unsafe { fabric.register(extents.into_memory(owner)?) })?;
-        self.adopt(Slot::new(region), &self.0.members).map(Region)
+        self.adopt(Slot::new(region)).map(Region)
     }
 
     /// Lets peers write under `id`.
     pub fn admit_writes(&self, id: u128) -> Result<Fence> {
         let fence = self.fabric()?.admit_writes(HandoffId(id))?;
-        self.adopt(Slot::new(fence), &self.0.members).map(Fence)
+        self.adopt(Slot::new(fence)).map(Fence)
     }
 
     /// Starts a batch write.
@@ -235,11 +248,11 @@ impl Node {
         self.0.open.with(|open| Ok(open.fabric.clone()))
     }
 
-    /// Has `members` close something with themselves, or closes it now if this node was closed meanwhile.
-    fn adopt<M: Member + 'static>(&self, member: M, members: &Members) -> Result<Arc<M>> {
+    /// Has something closed with this node, or closes it now if that has happened meanwhile.
+    fn adopt<M: Member + 'static>(&self, member: M) -> Result<Arc<M>> {
         let member = Arc::new(member);
         let adopted = self.0.open.with(|_| {
-            members.add(Arc::downgrade(&member) as _);
+            self.0.enlist(Arc::downgrade(&member) as _);
             Ok(())
         });
         adopted.inspect_err(|_| member.close()).map(|()| member)
@@ -260,7 +273,7 @@ impl Node {
     fn start(&self, work: impl FnOnce(&Open) -> Result<Work>) -> Result<Operation> {
         self.0.open.with(|open| {
             let operation = Operation::new(work(open)?);
-            self.0.members.add(operation.member());
+            self.0.enlist(operation.member());
             Ok(operation)
         })
     }

@@ -49,7 +49,8 @@ class Report:
 
 
 def report_of_write(figures: dict[str, Any]) -> Report:
-    return Report(**figures | {"tokens": range(0), "rails": dict(figures["rails"]), "groups": {}})
+    figures.update(tokens=range(0), rails=dict(figures["rails"]), groups={})
+    return Report(**figures)
 
 
 def report_of(names: Names, figures: dict[str, Any]) -> Report:

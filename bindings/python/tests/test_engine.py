@@ -82,9 +82,12 @@ def test_an_added_cache_shares_the_peers_and_closes_by_itself(pair):
     sending = pair.a.send(pair.to_b, 3, [2], 4).commit()
     assert pair.b.receive(pair.to_a, 3, [0], 4).wait(spin=True).tokens == range(4)
     added = pair.b.add_cache(larger)
+    orphan = pair.b.add_cache(larger.copy()).receive(pair.to_a, 5, [0], 4)
     pair.b.close()
     with pytest.raises(kvfabric.ClosedError):
         added.offer(4, [0], 4)
+    with pytest.raises(kvfabric.ClosedError):
+        orphan.wait(0)
 
 
 def test_the_queue_gives_what_has_ended_even_a_send_before_its_commit(pair):

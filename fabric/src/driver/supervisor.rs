@@ -9,12 +9,13 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{
     sync::{mpsc, watch},
-    time::timeout_at,
+    time::{sleep, timeout_at},
 };
 
 use super::{
     Connection, Core,
     choice::RailConfig,
+    control::FAREWELL,
     pace::Paced,
     port::RailPort,
     rail_table::{Health, Live},
@@ -23,7 +24,7 @@ use super::{
 use crate::{
     Coding, Options,
     protocol::{Message, RailId, RailSpec, Switch},
-    transport::{Capacity, Channel, Codec, Error, Lane, Role, Session},
+    transport::{Capacity, Channel, Codec, Error, Lane, Reach, Role, Session},
 };
 
 /// The wait before a rail that is down is tried again. It doubles each time.
@@ -170,27 +171,41 @@ impl RailSupervisor {
         let regions = self.regions();
         let lane = match self.session.open_lane(channel, &**transport, *index, &regions.regions()).await? {
             Ok(lane) => lane,
-            Err(why) => return self.failed_to_open(place, &why),
+            Err(why) => return self.failed_to_open(place, &regions, &why),
         };
         let replaced = self.start(place, id, lane, &regions)?;
         if self.connection.terms.minor > 0 {
             // Neither side drops the old lane before the other has started the new.
             channel.exchange(&()).await?;
         }
-        match replaced {
-            Some(old) => self.give_up(old.port.rail, "a new lane has its place".into())?,
-            None => tracing::info!("the rail {name} is up again"),
+        let Some(old) = replaced else {
+            tracing::info!("the rail {name} is up again");
+            return Ok(());
+        };
+        let rail = old.port.rail;
+        let _still_mapped = old.port.regions.lock().clone();
+        self.give_up(rail, "a new lane has its place".into())?;
+        drop(old);
+        // CUDA forbids freeing memory that a peer still maps, so that is kept until the peer has let go of its lane too.
+        let give_up = Instant::now() + FAREWELL;
+        let peer_has_it = || self.core.with(|machine, _| machine.sends.has_rail(self.connection.id, rail));
+        while transport.reach() == Reach::Device && peer_has_it() && Instant::now() < give_up {
+            sleep(Duration::from_millis(1)).await;
         }
         Ok(())
     }
 
     /// A stale rail goes on if the memory that it lacks is still being added, which then fails. Otherwise it holds
     /// memory that must be let go.
-    fn failed_to_open(&self, place: usize, why: &Error) -> Result<(), Error> {
+    fn failed_to_open(&self, place: usize, tried: &RegionSet, why: &Error) -> Result<(), Error> {
         self.connection.rails.explain(place, why.to_string());
         let (Health::Stale, Some(rail)) = (self.health(place), self.connection.rails.occupant(place)) else {
             return Ok(());
         };
+        if !tried.has_same_memory(&self.regions()) {
+            // The change that has come since asks for another try.
+            return Ok(());
+        }
         let name = &self.configs[place].name;
         let cause = format!("{name} to {} cannot be opened with the changed memory: {why}", self.connection.address());
         // An addition that another lane has failed may have been taken back just now.

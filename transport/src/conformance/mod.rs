@@ -28,6 +28,7 @@ macro_rules! conformance_tests {
             both_directions_move_at_once
             a_long_queue_is_served_whole
             unwanted_slices_are_reported_and_the_lane_goes_on
+            each_answer_is_that_of_its_own_slice
             a_closed_sink_is_never_written_again
             a_closed_source_is_let_go_and_the_lane_goes_on
             a_slice_that_the_owner_refuses_fails_the_lane
@@ -114,6 +115,24 @@ pub fn unwanted_slices_are_reported_and_the_lane_goes_on(transport: &dyn Transpo
         assert!(!a.wait_for_answer(withdrawn) && !a.wait_for_answer(unexpected));
         assert!(b.snapshot() == before);
         round_trip(&a, &b, 2, Place::contiguous(5, MIB), Place::contiguous(0, MIB));
+    });
+}
+
+/// Short slices that nobody wants finish before the long ones ahead of them.
+pub fn each_answer_is_that_of_its_own_slice(transport: &dyn Transport) {
+    each_pair(transport, |a, b| {
+        let is_wanted = |number: u64| number.is_multiple_of(8);
+        let slices: Vec<_> =
+            (0..64).map(|number| slice(number, if is_wanted(number) { 4 * MIB } else { 100 })).collect();
+        for (number, &slice) in (0..).zip(&slices) {
+            let place = Place::contiguous(number as usize / 8 * 4 * MIB, slice.len);
+            a.plan(slice, &place, &a.gate);
+            if is_wanted(number) {
+                b.plan(slice, &place, &b.gate);
+            }
+            a.send(slice);
+        }
+        assert!((0..).zip(slices).all(|(number, slice)| a.wait_for_answer(slice) == is_wanted(number)));
     });
 }
 

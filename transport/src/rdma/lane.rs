@@ -145,7 +145,7 @@ impl Served {
 
 impl Job for Served {
     fn run(self: Arc<Self>) {
-        if !self.turn.begin() {
+        if self.turn.begin().is_none() {
             return;
         }
         let mut running = self.running.lock();

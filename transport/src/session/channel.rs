@@ -18,7 +18,7 @@ pub struct Channel {
 
 impl Channel {
     pub(crate) fn new(send: quinn::SendStream, receive: quinn::RecvStream) -> Self {
-        Self { outbox: Outbox(send), inbox: Inbox(receive) }
+        Self { outbox: Outbox { stream: send, leaves_by: 0 }, inbox: Inbox(receive) }
     }
 
     /// Sends `ours`, and receives the peer's message of the same type.
@@ -29,7 +29,11 @@ impl Channel {
 
 /// The sending half of a [`Channel`]. Dropping it ends the direction after what was sent.
 #[derive(Debug)]
-pub struct Outbox(quinn::SendStream);
+pub struct Outbox {
+    stream: quinn::SendStream,
+    /// The least that the connection has sent once all that was [seen off](super::Session::see_off) has left.
+    pub(super) leaves_by: u64,
+}
 
 impl Outbox {
     /// Queues a message. If the future is dropped, part of it may have gone, and the channel is of no further use.
@@ -45,14 +49,14 @@ impl Outbox {
             return Err(Error::Invalid(format!("a message has {len} bytes, but the limit is {MAX_MESSAGE_BYTES}")));
         }
         bytes[..4].copy_from_slice(&(len as u32).to_le_bytes());
-        self.0.write_chunk(bytes.into()).await.map_err(unwritable)?;
+        self.stream.write_chunk(bytes.into()).await.map_err(unwritable)?;
         Ok(len)
     }
 
     /// Ends the direction, and waits until the peer's host has every message or is gone.
     pub async fn flush_and_end(mut self) {
-        if self.0.finish().is_ok() {
-            let _ = self.0.stopped().await;
+        if self.stream.finish().is_ok() {
+            let _ = self.stream.stopped().await;
         }
     }
 }

@@ -95,13 +95,13 @@ impl Session {
         is_awaited: impl Fn() -> bool,
     ) -> Result<(), Error> {
         let before = self.connection.stats();
-        let mut bytes = 0;
+        outbox.leaves_by = outbox.leaves_by.max(before.udp_tx.bytes);
         for message in messages {
-            bytes += outbox.send_counted(message).await? as u64;
+            outbox.leaves_by += outbox.send_counted(message).await? as u64;
         }
         // quinn has no flush. But a channel's bytes go ahead of all others, so they are in the next stream frames.
         let has_left = |now: quinn::ConnectionStats| {
-            now.frame_tx.stream > before.frame_tx.stream && now.udp_tx.bytes >= before.udp_tx.bytes + bytes
+            now.frame_tx.stream > before.frame_tx.stream && now.udp_tx.bytes >= outbox.leaves_by
         };
         for look in (0..).take_while(|_| is_awaited() && !has_left(self.connection.stats())) {
             if look < 4 {

@@ -164,11 +164,9 @@ impl Connection {
     }
 
     fn read(self: &Arc<Self>) {
-        if !self.read_turn.begin() {
-            return;
-        }
+        let Some(due) = self.read_turn.begin() else { return };
         let mut reader = self.reader.lock();
-        let more = reader.as_mut().map_or(Ok(None), |reader| self.read_some(reader));
+        let more = reader.as_mut().map_or(Ok(None), |reader| self.read_some(reader, due));
         let more = more.unwrap_or_else(|error| {
             *reader = None;
             self.lane.reader_ended(error);
@@ -181,12 +179,15 @@ impl Connection {
     }
 
     /// Gives the deadline of what is left to read, if anything may be.
-    fn read_some(self: &Arc<Self>, reader: &mut Reader) -> Result<Option<Due>, Error> {
+    fn read_some(self: &Arc<Self>, reader: &mut Reader, due: Due) -> Result<Option<Due>, Error> {
         let Shared { port, peer_memory, .. } = &*self.lane;
         let regions = peer_memory.as_ref().map(|memory| memory.regions());
         let mut has_moved_bytes = false;
         for _ in 0..STEPS {
-            if reader.sink().is_some_and(|sink| mem::replace(&mut has_moved_bytes, true) || !self.may_move(sink)) {
+            if regions.is_some() && !self.has_room_for_pulls() {
+                return Ok(None);
+            }
+            if reader.sink().is_some_and(|sink| mem::replace(&mut has_moved_bytes, true) || !self.may_move(sink, due)) {
                 break;
             }
             match reader.step(&self.socket, &**port, regions, &self.waker)? {
@@ -201,16 +202,14 @@ impl Connection {
                 }
                 Event::Message(message) => port.hear(&message),
             }
-            if regions.is_some() && !self.has_room_for_pulls() {
-                return Ok(None);
-            }
         }
         Ok(Some(reader.sink().map(Payload::deadline)))
     }
 
-    /// Returns false if a more urgent job should have this thread first.
-    fn may_move<const WRITABLE: bool>(&self, payload: &Payload<WRITABLE>) -> bool {
-        let may_go_on = self.lane.workers.may_go_on(Some(payload.deadline()));
+    /// Returns false if a more urgent job should have this thread first. A turn that has waited under a deadline
+    /// goes on in any case, or it could starve.
+    fn may_move<const WRITABLE: bool>(&self, payload: &Payload<WRITABLE>, turn: Due) -> bool {
+        let may_go_on = self.lane.workers.may_go_on(Some(payload.deadline())) || turn.is_some();
         if may_go_on {
             self.lane.workers.before_bytes(payload.is_large());
         }
@@ -259,10 +258,8 @@ impl Connection {
     }
 
     fn write(self: &Arc<Self>) {
-        if !self.write_turn.begin() {
-            return;
-        }
-        let more = self.write_some(&mut self.writer.lock());
+        let Some(due) = self.write_turn.begin() else { return };
+        let more = self.write_some(&mut self.writer.lock(), due);
         let more = more.unwrap_or_else(|error| {
             self.lane.fail(error);
             None
@@ -273,13 +270,15 @@ impl Connection {
     }
 
     /// Gives the deadline of what is left to write, if the socket may have room for it.
-    fn write_some(&self, writer: &mut Writer) -> Result<Option<Due>, Error> {
+    fn write_some(&self, writer: &mut Writer, due: Due) -> Result<Option<Due>, Error> {
         let mut has_moved_bytes = false;
         for _ in 0..STEPS {
             if writer.is_idle() && !self.start_next(writer) {
                 return self.wait_for_room(false);
             }
-            if writer.source().is_some_and(|source| mem::replace(&mut has_moved_bytes, true) || !self.may_move(source))
+            if writer
+                .source()
+                .is_some_and(|source| mem::replace(&mut has_moved_bytes, true) || !self.may_move(source, due))
             {
                 break;
             }

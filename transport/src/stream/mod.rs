@@ -56,10 +56,11 @@ pub(crate) struct StreamLane {
 
 /// What the connections of one lane share.
 struct Shared {
+    // Unmapped before the port goes, which tells the peer that it may free the memory.
+    peer_memory: Option<Arc<dyn PeerReader>>,
     port: Arc<dyn Port>,
     workers: Arc<Workers>,
     peer_reads_memory: bool,
-    peer_memory: Option<Arc<dyn PeerReader>>,
     copying_threads: usize,
     connections: OnceLock<Vec<Weak<Connection>>>,
     /// The connections that have not been read to their end.

@@ -10,7 +10,7 @@ use super::{
     record::{Dialect, Record},
     references::{self, PeerRegions, Pull},
 };
-use crate::{Codec, Error, Port, Sink, Slice, codec, frame::EMPTY_HEADER, workers::Due};
+use crate::{Codec, Error, Port, Sink, Slice, codec, frame::EMPTY_HEADER};
 
 /// A buffer that has grown past this is freed after its frame, so that an idle peer costs little.
 const KEPT_BUFFER: usize = 4096;

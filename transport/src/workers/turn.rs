@@ -31,14 +31,12 @@ impl Turn {
         must_queue
     }
 
-    /// Returns whether the caller may do the work, and must then [`end`](Self::end) the turn.
-    pub(crate) fn begin(&self) -> bool {
+    /// Gives the deadline that it was queued under, if the caller may do the work. It must then [`end`](Self::end) the turn.
+    pub(crate) fn begin(&self) -> Option<Due> {
         let mut state = self.0.lock();
-        let may_run = matches!(*state, State::Queued(_));
-        if may_run {
-            *state = State::Running;
-        }
-        may_run
+        let State::Queued(due) = *state else { return None };
+        *state = State::Running;
+        Some(due)
     }
 
     /// `more` says that work is left, and when it is due. Gives the deadline to queue the job under, if it must be.

@@ -337,6 +337,11 @@ impl<S> Sender<S> {
         self.tell(peer, Message::RailClear { rail });
     }
 
+    /// Whether the rail is up, or the peer has yet to clear it.
+    pub(crate) fn has_rail(&self, peer: PeerId, rail: RailId) -> bool {
+        self.links.get(&peer).is_some_and(|link| link.rails.all.iter().any(|known| known.spec.id == rail))
+    }
+
     pub(crate) fn check_rails(
         &mut self,
         peer: PeerId,
