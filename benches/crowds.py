@@ -4,6 +4,8 @@ Run it with a Python that has kvfabric and NumPy.
 """
 
 import asyncio
+import ctypes
+import gc
 import multiprocessing
 import os
 import resource
@@ -24,7 +26,7 @@ BLOCK_TOKENS = 16
 # Each peer sends this many pages of 64 KiB.
 PAGES = 16
 IDLE_SECONDS = 10
-ROUNDS = 5
+ROUNDS = 9
 PROCESSES = multiprocessing.get_context("spawn")
 
 
@@ -42,6 +44,8 @@ class Census(NamedTuple):
     def take() -> "Census":
         # The threads that open lanes end soon after.
         time.sleep(1)
+        # glibc would keep the buffers of a burst for the next.
+        ctypes.CDLL(None).malloc_trim(0)
         kib = int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
         return Census(len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), kib)
 
@@ -166,6 +170,8 @@ def main() -> None:
         hub.join()
 
     print("\n| Ten times the | From | CPU time, median (range) |\n|---|---|---|")
+    # The cost of Python's collector grows with the number of live objects.
+    gc.disable()
     pair = Pair(1 << 16)
     for work, size in [(pair.handoffs, 1000), (pair.tokens, 6400), (pair.chunks, 400), (pair.waiters, 1000)]:
         work(10 * size)

@@ -82,7 +82,7 @@ mod tests {
         for (seconds, fastest) in [([3.0, 1.0, 2.0], 1), ([3.0, 4.0, 2.0], 2)] {
             let goes_fastest = |copy: &usize| {
                 let way = contest.next(3);
-                contest.record(way, seconds[way] * if copy % 7 == 0 { 50.0 } else { 1.0 }, 3);
+                contest.record(way, seconds[way] * if copy.is_multiple_of(7) { 50.0 } else { 1.0 }, 3);
                 way == fastest
             };
             assert_eq!((0..ROUND).filter(goes_fastest).count(), ROUND - 2 * TRIAL);

@@ -16,13 +16,23 @@ pub(crate) struct MemoryFile {
 
 impl MemoryFile {
     pub(crate) fn new(len: usize) -> Result<Self, Error> {
+        Self::map(len, MapFlags::POPULATE)
+    }
+
+    /// Its pages take memory only once they are used.
+    pub(crate) fn sparse(len: usize) -> Result<Self, Error> {
+        Self::map(len, MapFlags::empty())
+    }
+
+    fn map(len: usize, flags: MapFlags) -> Result<Self, Error> {
         let map = || {
             let file = memfd_create("kvfabric-lane", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
             ftruncate(&file, len as u64)?;
             fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-            let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
+            let protection = ProtFlags::READ | ProtFlags::WRITE;
             // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
-            let address = unsafe { mmap(ptr::null_mut(), len, protection, flags, &file, 0)? } as usize;
+            let address =
+                unsafe { mmap(ptr::null_mut(), len, protection, MapFlags::SHARED | flags, &file, 0)? } as usize;
             Ok(Self { file: Arc::new(file), span: Span { address, len } })
         };
         map().map_err(Error::os)

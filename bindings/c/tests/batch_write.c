@@ -78,8 +78,8 @@ static kvf_config *pool(float *data, int64_t pages) {
 }
 
 static void add_a_cache(void) {
-    static float source[2] = {3, 4}, first[2], larger[8];
-    kvf_config *configs[] = {pool(source, 1), pool(first, 1), pool(larger, 4)};
+    static float source[4] = {3, 4}, first[4], larger[8];
+    kvf_config *configs[] = {pool(source, 2), pool(first, 2), pool(larger, 4)};
     kvf_fabric *sender, *receiver, *added;
     OK(kvf_fabric_new(configs[0], &sender));
     OK(kvf_fabric_new(configs[1], &receiver));

@@ -55,7 +55,7 @@ impl Door {
             return;
         };
         let (mut server, key, timeout) = (self.server.clone(), self.key.clone(), self.timeout);
-        server.transport_config(tuning::transport(from, timeout));
+        server.transport_config(tuning::transport(Role::Listener, from, timeout));
         let handshake = async move {
             let connection = incoming.accept_with(Arc::new(server)).map_err(lost)?.await.map_err(lost)?;
             Session::new(connection, Role::Listener, local_ip.to_canonical()).admit(&key).await
@@ -90,7 +90,7 @@ mod tests {
     /// It completes the TLS handshake, which needs no key.
     fn strangers(ip: [u8; 4]) -> quinn::Endpoint {
         let (mut endpoint, mut client) = (quinn::Endpoint::client((ip, 0).into()).unwrap(), tls::client().unwrap());
-        client.transport_config(tuning::transport((ip, 0).into(), PATIENCE));
+        client.transport_config(tuning::transport(Role::Dialer, (ip, 0).into(), PATIENCE));
         endpoint.set_default_client_config(client);
         endpoint
     }

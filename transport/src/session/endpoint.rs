@@ -8,13 +8,13 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use quinn::{EndpointConfig, TokioRuntime};
+use quinn::EndpointConfig;
 use quinn_proto::RandomConnectionIdGenerator;
 use ring::hmac;
 use rustix::net::sockopt;
 use tokio::sync::Mutex;
 
-use super::{Key, Role, Session, canonical, door::Door, tls, tuning};
+use super::{Key, Role, Session, canonical, door::Door, timers::InStep, tls, tuning};
 use crate::Error;
 
 /// This process's end of its sessions. It must be built and used inside a tokio runtime.
@@ -45,7 +45,7 @@ impl Endpoint {
             })?;
             let (config, mut server) = (restart_aware(&key, socket.local_addr()?), tls::server()?);
             server.migration(false).max_incoming(1024).incoming_buffer_size_total(8 << 20);
-            let listener = quinn::Endpoint::new(config, Some(server.clone()), socket, Arc::new(TokioRuntime))?;
+            let listener = quinn::Endpoint::new(config, Some(server.clone()), socket, Arc::new(InStep))?;
             endpoint.sockets.get_mut().push((address.ip(), listener.clone()));
             endpoint.listener =
                 Some((listener.local_addr()?, Mutex::new(Door::new(listener, server, key, peer_timeout))));
@@ -71,7 +71,7 @@ impl Endpoint {
         }
         let dialer = self.socket_at(local_ip)?;
         let mut client = tls::client()?;
-        client.transport_config(tuning::transport(address, self.peer_timeout));
+        client.transport_config(tuning::transport(Role::Dialer, address, self.peer_timeout));
         let connecting = dialer.connect_with(client, address, tls::SERVER_NAME);
         let connecting = connecting.map_err(|error| unreachable(error.to_string()))?;
         let no_answer = || Error::NoAnswer(address, self.peer_timeout);
@@ -116,7 +116,7 @@ impl Endpoint {
             return Ok(socket.clone());
         }
         let config = tuning::endpoint(EndpointConfig::default());
-        let socket = quinn::Endpoint::new(config, None, tuning::socket((ip, 0).into())?, Arc::new(TokioRuntime))?;
+        let socket = quinn::Endpoint::new(config, None, tuning::socket((ip, 0).into())?, Arc::new(InStep))?;
         sockets.push((ip, socket.clone()));
         Ok(socket)
     }

@@ -5,6 +5,7 @@ mod congestion;
 mod door;
 mod endpoint;
 mod key;
+mod timers;
 mod tls;
 mod tuning;
 mod version;

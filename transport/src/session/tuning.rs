@@ -10,7 +10,7 @@ use std::{
 use quinn::{AckFrequencyConfig, EndpointConfig, MtuDiscoveryConfig, TransportConfig, congestion::CubicConfig};
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::congestion::TolerantCubic;
+use super::{Role, congestion::TolerantCubic};
 use crate::{Error, fork};
 
 /// quinn hands the kernel up to ten datagrams in one segmented send. With their headers they must stay under 64 KiB, or
@@ -26,7 +26,7 @@ pub(super) fn endpoint(mut config: EndpointConfig) -> EndpointConfig {
     config
 }
 
-pub(super) fn transport(peer: SocketAddr, peer_timeout: Duration) -> Arc<TransportConfig> {
+pub(super) fn transport(role: Role, peer: SocketAddr, peer_timeout: Duration) -> Arc<TransportConfig> {
     let mut discovery = MtuDiscoveryConfig::default();
     // A burst of congestion losses can look like a black hole, and the default would then keep small packets a minute.
     discovery.upper_bound(MAX_DATAGRAM).black_hole_cooldown(Duration::from_secs(1));
@@ -35,10 +35,13 @@ pub(super) fn transport(peer: SocketAddr, peer_timeout: Duration) -> Arc<Transpo
     let mut congestion = CubicConfig::default();
     congestion.initial_window(if peer.ip().is_loopback() { 1 << 20 } else { 128 << 10 });
 
+    // The dialer's keep-alives spare the listener its own. One that is lost is sent again within a few round trips.
+    let keep_alive = (peer_timeout / 4).min(Duration::from_secs(2)) * if role == Role::Dialer { 1 } else { 2 };
+
     let mut config = TransportConfig::default();
     config
         .max_idle_timeout(peer_timeout.try_into().ok())
-        .keep_alive_interval(Some((peer_timeout / 5).min(Duration::from_secs(1))))
+        .keep_alive_interval(Some(keep_alive))
         .initial_rtt(Duration::from_millis(10))
         .mtu_discovery_config(Some(discovery))
         .ack_frequency_config(Some(acks))

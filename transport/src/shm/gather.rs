@@ -46,7 +46,7 @@ pub(super) struct Buffer {
 impl Buffer {
     pub(super) fn shared() -> Result<Arc<Self>, Error> {
         OF_THE_PROCESS.get_or_make((), || {
-            Ok(Self { memory: MemoryFile::new(BUFFER_BYTES)?, room: Mutex::new(Room::new(0..BUFFER_BYTES, true)) })
+            Ok(Self { memory: MemoryFile::sparse(BUFFER_BYTES)?, room: Mutex::new(Room::new(0..BUFFER_BYTES, true)) })
         })
     }
 

@@ -21,6 +21,7 @@ use crate::{
 
 /// About 0.1 ms of copying.
 const STEP_BYTES: usize = 1 << 20;
+const HUGE_PAGE: usize = 2 << 20;
 
 pub(super) struct PeerMemory {
     regions: PeerRegions,
@@ -39,6 +40,8 @@ impl PeerMemory {
             regions.push((region, mapping.as_ref().map(|mapping| mapping.address)));
             mappings.extend(mapping);
         }
+        // A peer with other memory too shows the buffer that it gathers in, which may never be used.
+        mappings.iter().filter(|_| process.is_none()).for_each(Mapping::populate);
         Ok(Self { regions: PeerRegions::new(regions), mappings, process })
     }
 
@@ -93,28 +96,30 @@ fn map(file: &OwnedFd, len: usize) -> Result<Mapping, Error> {
 /// A read-only mapping of a file, aligned so that the file's huge pages can be mapped as such.
 struct Mapping {
     address: usize,
+    len: usize,
     reserved: Span,
 }
 
 impl Mapping {
     fn new(file: &OwnedFd, len: usize) -> rustix::io::Result<Self> {
-        const HUGE_PAGE: usize = 2 << 20;
         // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
         let start = unsafe { mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), MapFlags::PRIVATE)? };
         let reserved = Span { address: start as usize, len: len + HUGE_PAGE };
-        let mapping = Self { address: reserved.address.next_multiple_of(HUGE_PAGE), reserved };
+        let mapping = Self { address: reserved.address.next_multiple_of(HUGE_PAGE), len, reserved };
         // SAFETY: the range lies inside the reservation above, which nothing uses.
         unsafe { mmap(mapping.address as _, len, ProtFlags::READ, MapFlags::SHARED | MapFlags::FIXED, file, 0)? };
-        // Fill the page tables now, so that the first hand-offs do not pay for it. On small pages a large pool would
-        // take seconds, so the rest is left to faults.
-        let began = Instant::now();
-        for at in (0..len).step_by(32 * HUGE_PAGE).take_while(|_| began.elapsed() < Duration::from_millis(200)) {
-            // SAFETY: the advice changes nothing that our mapping holds.
-            let _ = unsafe {
-                madvise((mapping.address + at) as _, (len - at).min(32 * HUGE_PAGE), Advice::LinuxPopulateRead)
-            };
-        }
         Ok(mapping)
+    }
+
+    /// Fills the page tables now, so that the first hand-offs do not pay for it. On small pages a large pool would take
+    /// seconds, so the rest is left to faults.
+    fn populate(&self) {
+        let began = Instant::now();
+        for at in (0..self.len).step_by(32 * HUGE_PAGE).take_while(|_| began.elapsed() < Duration::from_millis(200)) {
+            let len = (self.len - at).min(32 * HUGE_PAGE);
+            // SAFETY: the advice changes nothing that our mapping holds.
+            let _ = unsafe { madvise((self.address + at) as _, len, Advice::LinuxPopulateRead) };
+        }
     }
 }
 
