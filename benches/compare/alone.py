@@ -64,9 +64,7 @@ def senders(rounds: int) -> None:
             result = ours("tcp", each, "--senders", str(count))
             shares.append(result["gb_per_s"] / (together.nbytes / ceiling("reno", count, together).p50 / 1e6))
             least.append(result["least_share"])
-        target(
-            f"{count} senders on `tcp`: rate to the socket ceiling's with {count} connections", shares, "≥ 0.9"
-        )
+        target(f"{count} senders on `tcp`: rate to the socket ceiling's with {count} connections", shares, "≥ 0.9")
         target("The slowest one's part of an even share", least, "≥ 0.5")
 
 

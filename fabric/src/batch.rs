@@ -82,7 +82,9 @@ pub(crate) fn start(
     let ranges = ranges.iter().filter(|range| range.len > 0);
     let sources = Ranges::new(ranges.clone().map(|range| Span { address: range.from, len: range.len }).collect())?;
     let claims = running.core().regions.claim_spans(sources.spans()).map_err(|Span { address, len }| {
-        Error::Invalid(format!("the {len} bytes at {address:#x} lie in none of this side's regions; register them"))
+        Error::Invalid(format!(
+            "the {len} bytes at {address:#x} lie in no one segment of this side's regions; register them"
+        ))
     })?;
     let places = ranges.map(|range| (range.to, range.len)).collect();
     let spec = WriteSpec { peer: connection.id, batch: new_name()?, fence: id, places, deadline };

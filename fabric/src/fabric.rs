@@ -9,6 +9,9 @@ use crate::{
     transport,
 };
 
+/// The name of the only layer of a fabric for regions.
+pub(crate) const NO_CACHE: &str = "no cache";
+
 /// One cache's connections to its peers. Clones share it.
 ///
 /// It runs until the last clone, [`Peer`] and hand-off are dropped. That last drop blocks until the peers have had the
@@ -31,7 +34,7 @@ impl Fabric {
     ///
     /// Its [cache](Self::cache) is a single byte, and it meets only fabrics that were made in the same way.
     pub fn for_regions(device: Device, options: Options) -> Result<Self, Error> {
-        let nothing = Group::slots("no cache", 1).with_layer("no cache", [Plane::new("byte", DType::Fp8, 1, 1)]);
+        let nothing = Group::slots(NO_CACHE, 1).with_layer(NO_CACHE, [Plane::new("byte", DType::Fp8, 1, 1)]);
         Self::with_cache(Cache::on_device(vec![nothing], device)?, options)
     }
 

@@ -34,7 +34,7 @@ impl Region {
     pub(crate) async fn of_cache(running: &Arc<Running>, cache: Cache) -> Result<Self, Error> {
         if Shape::of(&cache) != Shape::of(&running.core().cache) {
             return Err(Error::Invalid(
-                "the cache differs from the fabric's first in more than its page counts; give it a fabric of its own"
+                "the cache differs from the fabric's first in more than its page counts; give it the same layers, heads, format, block size and order of axes, or a fabric of its own"
                     .into(),
             ));
         }

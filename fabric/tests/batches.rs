@@ -164,7 +164,7 @@ async fn a_range_outside_the_regions_is_refused_whole_and_the_session_goes_on() 
     let told = async |range| peer.write(ID, &[sound, range], far()).await.unwrap_err().to_string();
     let in_its_cache = target.cache().memory().segments()[0].address;
     for (to, len) in [(place.address + 999, 2), (place.address - 1, 2), (usize::MAX, 2), (in_its_cache, 1)] {
-        assert!(told(WriteRange::new(source.address, to, len)).await.ends_with("lie in none of its regions"));
+        assert!(told(WriteRange::new(source.address, to, len)).await.ends_with("lie in no one segment of its regions"));
     }
     assert!(told(WriteRange::new(source.address + 4095, place.address, 2)).await.ends_with("register them"));
     assert!(peer.write(ID, &[sound; 65_537], far()).await.unwrap_err().to_string().contains("the limit is 65536"));
@@ -179,7 +179,7 @@ async fn a_range_outside_the_regions_is_refused_whole_and_the_session_goes_on() 
     peer.write(ID, &[WriteRange::new(source.address, place.address, 4096)], far()).await.unwrap();
     assert_eq!(place.bytes(), source.bytes());
     region.close().await;
-    assert!(told(sound).await.ends_with("lie in none of its regions"));
+    assert!(told(sound).await.ends_with("lie in no one segment of its regions"));
 }
 
 #[tokio::test]

@@ -39,7 +39,7 @@ impl Config {
     pub unsafe fn start(&self, owner: impl Any + Send + Sync) -> Result<Node> {
         // SAFETY: the caller vouches for the tensors.
         let cache = unsafe { self.read(owner)? };
-        Ok(Node::new(Fabric::with_cache(cache, self.settings.options()?)?))
+        Ok(Node::new(Fabric::with_cache(cache.clone(), self.settings.options()?)?, Some(cache)))
     }
 
     /// Starts a node with no cache, for batch writes alone.
@@ -47,7 +47,7 @@ impl Config {
         if !(self.tensors.is_empty() && self.groups.is_empty()) {
             return Err(Kind::Argument.because("a fabric for regions has no tensors; register them once it runs"));
         }
-        Ok(Node::new(Fabric::for_regions(device, self.settings.options()?)?))
+        Ok(Node::new(Fabric::for_regions(device, self.settings.options()?)?, None))
     }
 
     /// # Safety

@@ -17,6 +17,7 @@ use crate::{
     Config, Extents, Fence, Kind, Operation, Outcome, Region, Result, address::resolve, operation::Work, slot::Slot,
 };
 
+const CLOSED: &str = "the fabric is closed";
 const LONGEST_TIMEOUT_S: f64 = 7.0 * 24.0 * 3600.0;
 
 /// One cache of a fabric, over the caller's tensors. Dropping the one that started the fabric leaves what is under
@@ -34,7 +35,8 @@ struct Shared {
 
 struct Open {
     fabric: Fabric,
-    cache: Cache,
+    /// None in a fabric for regions.
+    cache: Option<Cache>,
     /// For a cache that was added.
     region: Option<kvfabric::Region>,
 }
@@ -82,11 +84,12 @@ impl Location<'_> {
 
 /// A handle that keeps the fabric running.
 pub(crate) trait Member: Send + Sync {
-    fn close(&self);
+    /// `why` is what an operation ends with.
+    fn close(&self, why: &str);
 }
 
 impl Member for Slot<Peer> {
-    fn close(&self) {
+    fn close(&self, _: &str) {
         self.take();
     }
 }
@@ -112,6 +115,14 @@ impl Members {
     }
 }
 
+impl Open {
+    fn cache(&self) -> Result<&Cache> {
+        let missing =
+            || Kind::Argument.because("a fabric for regions has no cache; start one with tensors for hand-offs");
+        self.cache.as_ref().ok_or_else(missing)
+    }
+}
+
 impl Shared {
     /// An added node's handle may be dropped while its members live on, so the first node lists them too.
     fn enlist(&self, member: Weak<dyn Member>) {
@@ -123,12 +134,12 @@ impl Shared {
 }
 
 impl Member for Shared {
-    fn close(&self) {
+    fn close(&self, why: &str) {
         let _alone = self.closing.lock();
         let Some(Open { fabric, cache, region }) = self.open.take() else { return };
         let next = || self.members.0.lock().pop();
         while let Some(member) = next() {
-            member.upgrade().inspect(|member| member.close());
+            member.upgrade().inspect(|member| member.close(why));
         }
         region.map(kvfabric::Region::close).into_iter().for_each(block_on);
         drop((cache, fabric));
@@ -136,9 +147,9 @@ impl Member for Shared {
 }
 
 impl Node {
-    pub(crate) fn new(fabric: Fabric) -> Self {
+    pub(crate) fn new(fabric: Fabric, cache: Option<Cache>) -> Self {
         let members = Arc::<Members>::default();
-        let open = Slot::new(Open { cache: fabric.cache().clone(), fabric, region: None });
+        let open = Slot::new(Open { cache, fabric, region: None });
         Self(Arc::new(Shared { open, root: members.clone(), members, closing: Slot::new(()) }))
     }
 
@@ -149,7 +160,9 @@ impl Node {
 
     /// What was read from the tensors, and their page count, unless they came in groups.
     pub fn layout(&self) -> Result<Option<(Layout, usize)>> {
-        self.0.open.with(|open| Ok(open.cache.pool().map(|pool| (*pool.layout(), pool.page_count()))))
+        self.0
+            .open
+            .with(|open| Ok(open.cache.as_ref().and_then(Cache::pool).map(|pool| (*pool.layout(), pool.page_count()))))
     }
 
     /// A node for more tensors of the same shape, with the same peers. It waits until the lanes reach them.
@@ -158,11 +171,12 @@ impl Node {
     ///
     /// As for [`Config::start`].
     pub unsafe fn add_cache(&self, config: &Config, owner: impl Any + Send + Sync) -> Result<Self> {
+        self.0.open.with(|open| open.cache().map(drop))?;
         // SAFETY: the caller vouches for the tensors.
         let cache = unsafe { config.read(owner)? };
         let fabric = self.fabric()?;
         let region = Some(block_on(fabric.add_cache(cache.clone()))?);
-        let open = Slot::new(Open { fabric, cache, region });
+        let open = Slot::new(Open { fabric, cache: Some(cache), region });
         let added = Shared { open, members: Arc::default(), root: self.0.root.clone(), closing: Slot::new(()) };
         self.adopt(added).map(Self)
     }
@@ -211,7 +225,8 @@ impl Node {
     /// With no other side, it is an offer. Nothing is released yet.
     pub fn send(&self, to: Option<To>, id: u128, location: Location, timeout_s: f64) -> Result<Operation> {
         let deadline = deadline(timeout_s)?;
-        self.start(|Open { fabric, cache, .. }| {
+        self.start(|open @ Open { fabric, .. }| {
+            let cache = open.cache()?;
             let state = cache.claim_to_send(location.tables(cache)?)?;
             let sending = match to {
                 None => fabric.offer_state(HandoffId(id), &state, deadline),
@@ -228,7 +243,8 @@ impl Node {
     /// What lies before each table's start is left as it is.
     pub fn receive(&self, from: To, id: u128, location: Location, timeout_s: f64) -> Result<Operation> {
         let deadline = deadline(timeout_s)?;
-        self.start(|Open { fabric, cache, .. }| {
+        self.start(|open @ Open { fabric, .. }| {
+            let cache = open.cache()?;
             let state = cache.claim(location.tables(cache)?)?;
             let peers = from.peers()?;
             Ok(Work::Receiving(match from {
@@ -241,21 +257,22 @@ impl Node {
     /// Cancels what is under way, and lets the tensors go. The node that started the fabric also closes those that were
     /// added, and leaves the peers, for which it waits up to three seconds.
     pub fn close(&self) {
-        self.0.close();
+        let is_added = !Arc::ptr_eq(&self.0.root, &self.0.members);
+        self.0.close(if is_added { "its cache was closed" } else { CLOSED });
     }
 
     fn fabric(&self) -> Result<Fabric> {
         self.0.open.with(|open| Ok(open.fabric.clone()))
     }
 
-    /// Has something closed with this node, or closes it now if that has happened meanwhile.
+    /// Has something closed with the whole fabric, or closes it now if this node has been closed meanwhile.
     fn adopt<M: Member + 'static>(&self, member: M) -> Result<Arc<M>> {
         let member = Arc::new(member);
         let adopted = self.0.open.with(|_| {
-            self.0.enlist(Arc::downgrade(&member) as _);
+            self.0.root.add(Arc::downgrade(&member) as _);
             Ok(())
         });
-        adopted.inspect_err(|_| member.close()).map(|()| member)
+        adopted.inspect_err(|_| member.close(CLOSED)).map(|()| member)
     }
 
     fn meet<F>(&self, meeting: impl FnOnce(Fabric) -> F) -> Result<Operation>

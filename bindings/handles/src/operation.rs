@@ -207,8 +207,8 @@ impl Shared {
 }
 
 impl Member for Shared {
-    fn close(&self) {
-        self.cancel(Kind::Closed.because("the fabric is closed"));
+    fn close(&self, why: &str) {
+        self.cancel(Kind::Closed.because(why));
     }
 }
 

@@ -52,26 +52,28 @@ impl Region {
     ///
     /// As for [`Node::register`](crate::Node::register).
     pub unsafe fn grow(&self, extents: Extents, owner: impl Any + Send + Sync) -> Result<()> {
+        let mut slot = self.0.lock()?;
+        let region = slot.as_mut().ok_or_else(|| Kind::Closed.because("the region is closed, or its fabric is"))?;
         // SAFETY: the caller vouches for the memory, and for what peers write to it.
-        self.0.with(|region| Ok(block_on(unsafe { region.grow(extents.into_memory(owner)?) })?))
+        Ok(block_on(unsafe { region.grow(extents.into_memory(owner)?) })?)
     }
 
     /// Fails what uses the memory, and returns once the fabric has let it go.
     pub fn close(&self) {
-        self.0.close();
+        self.0.close("");
     }
 }
 
 impl Fence {
     /// Returns once no batch under its id can write another byte.
     pub fn close(&self) {
-        self.0.close();
+        self.0.close("");
     }
 }
 
 // Each waits under its lock, so that a second close does not return before the first.
 impl Member for Slot<kvfabric::Region> {
-    fn close(&self) {
+    fn close(&self, _: &str) {
         if let Ok(mut slot) = self.lock() {
             slot.take().map(kvfabric::Region::close).into_iter().for_each(block_on);
         }
@@ -79,7 +81,7 @@ impl Member for Slot<kvfabric::Region> {
 }
 
 impl Member for Slot<kvfabric::Fence> {
-    fn close(&self) {
+    fn close(&self, _: &str) {
         if let Ok(mut slot) = self.lock() {
             slot.take().map(kvfabric::Fence::close).into_iter().for_each(block_on);
         }

@@ -2,13 +2,14 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, SupportsIndex
+from weakref import WeakSet
 
 from . import _native
 from ._arguments import handoff_id, with_own_id
 from ._cache import Names, Pages, export_groups
 from ._peer import Layout, Peer, layout_of
 from ._pending import Pending, Report, Sending, report_of, report_of_write
-from ._regions import Fence, Region, columns_of, ordinal, pieces_of
+from ._regions import Fence, Region, columns_of, ordinal
 from ._tensors import Registration
 from .errors import ArgumentError, Error
 
@@ -89,6 +90,7 @@ class Fabric:
         given = dict(locals())
         del given["self"], given["cache"]
         self._shape = {name: given[name] for name in SHAPE_SETTINGS}
+        self._regions: WeakSet[Region] = WeakSet()
         self._start(_native.Node, cache, given)
 
     @classmethod
@@ -99,6 +101,7 @@ class Fabric:
         """
         fabric = cls.__new__(cls)
         fabric._shape = {}
+        fabric._regions = WeakSet()
         fabric._registration = Registration()
         fabric._names = Names(None)
         fabric._node = _native.Node.for_regions(ordinal(device), as_settings(settings | {"model": model}))
@@ -113,18 +116,23 @@ class Fabric:
         """
         added = Fabric.__new__(Fabric)
         added._shape = self._shape
+        added._regions = self._regions
         added._start(self._node.add_cache, cache, dict(self._shape))
         return added
 
     def register(self, memory: Any) -> Region:
         """Lets batches be written from and into a dense tensor, a `Segment`, or a list of them, by all peers.
 
-        It returns once the lanes reach the memory. While a fence is open, a peer may write any of it.
+        It returns once the lanes reach the memory, and is deaf to Ctrl-C until then. While a fence is open, a peer may
+        write any of it. Do not move a tensor's memory until the region is closed.
         """
-        return Region(self._node.register(pieces_of(memory)))
+        region = Region(self._node, memory)
+        self._regions.add(region)
+        return region
 
     def admit_writes(self, id: int | str) -> Fence:
         """Lets peers `write` into this fabric's regions under `id`, until the fence is closed or dropped."""
+        self._check_regions()
         try:
             return Fence(self._node.admit_writes(handoff_id(id)))
         except Error as error:
@@ -147,11 +155,12 @@ class Fabric:
         """
         if not isinstance(to, Peer):
             raise ArgumentError(f"{to!r} is no peer; a batch goes to one")
+        self._check_regions()
         operation = self._node.write(to._remote, handoff_id(id), columns_of(sources, destinations, lengths), timeout)
         return Pending(operation, report_of_write, id)
 
     def connect(self, address: str) -> Pending[Peer]:
-        """Dials the fabric that listens at "host:port"."""
+        """Dials the fabric that listens at "host:port". Two fabrics have one session, however often they dial."""
         return Pending(self._node.connect(address), first_peer)
 
     def connect_ranks(self, addresses: Sequence[str]) -> Pending[list[Peer]]:
@@ -215,6 +224,10 @@ class Fabric:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _check_regions(self) -> None:
+        for region in self._regions.copy():
+            region._registration.check()
 
     def _start(self, start: Callable[..., _native.Node], cache: Any, settings: dict[str, object]) -> None:
         self._registration = Registration()

@@ -24,16 +24,18 @@ Piece: TypeAlias = Export | Segment
 class Region:
     """Registered memory. It is closed when it is dropped, or when a `with` block around it ends."""
 
-    def __init__(self, region: _native.Region) -> None:
-        self._region = region
+    def __init__(self, node: _native.Node, memory: Any) -> None:
+        self._registration = Registration()
+        self._region = node.register(pieces_of(memory, self._registration))
 
     def grow(self, memory: Any) -> None:
         """Makes it larger. `memory` is as for `Fabric.register`, and must contain all of it. No batch is disturbed."""
-        self._region.grow(pieces_of(memory))
+        self._region.grow(pieces_of(memory, self._registration))
 
     def close(self) -> None:
         """Fails the batches that use it, and returns once nothing touches the memory."""
         self._region.close()
+        self._registration.forget()
 
     def __enter__(self) -> "Region":
         return self
@@ -59,14 +61,15 @@ class Fence:
         self.close()
 
 
-def pieces_of(memory: Any) -> list[Piece]:
+def pieces_of(memory: Any, registration: Registration) -> list[Piece]:
     is_many = isinstance(memory, list | tuple) and not isinstance(memory, Segment)
-    return [piece_of(f"piece {index}", piece) for index, piece in enumerate(memory if is_many else [memory])]
+    pieces = memory if is_many else [memory]
+    return [piece_of(f"piece {index}", piece, registration) for index, piece in enumerate(pieces)]
 
 
-def piece_of(title: str, piece: Any) -> Piece:
+def piece_of(title: str, piece: Any, registration: Registration) -> Piece:
     if not isinstance(piece, Segment):
-        return Registration().export(title, piece)
+        return registration.export(title, piece)
     return Segment(count("an address", piece.address), count("a size", piece.nbytes), ordinal(piece.device))
 
 

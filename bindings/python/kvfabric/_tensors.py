@@ -27,7 +27,7 @@ class Export(NamedTuple):
 
 
 class Registration:
-    """The tensors of one fabric."""
+    """The tensors of one cache or region."""
 
     def __init__(self) -> None:
         self._storages: dict[int, Any] = {}
@@ -44,7 +44,7 @@ class Registration:
     def check(self) -> None:
         """PyTorch can free or move a tensor's memory while the tensor lives on."""
         if any(storage.data_ptr() != address for address, storage in self._storages.items()):
-            raise TensorError("a tensor's memory has been freed or moved since it was registered; make a new fabric")
+            raise TensorError("a tensor's memory has been freed or moved since it was registered; register it anew")
 
     def forget(self) -> None:
         self._storages = {}

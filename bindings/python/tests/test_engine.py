@@ -9,7 +9,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from conftest import AXES, SHAPE, noise, start
+from conftest import AXES, SHAPE, need, noise, start
 
 import kvfabric
 
@@ -66,6 +66,37 @@ def test_bad_memory_and_bad_batches_are_named(writers):
     writer.close()
     with pytest.raises(kvfabric.ClosedError):
         region.grow(array)
+
+
+def test_a_tensor_that_has_moved_stops_batches_until_its_region_is_closed(writers):
+    writer, _, peer = writers
+    tensor = need("torch").ones(4096)
+    old_address = tensor.data_ptr()
+    with writer.register(tensor):
+        tensor.share_memory_()
+        with pytest.raises(kvfabric.TensorError, match="moved"):
+            writer.write(peer, 1, [old_address], [8], [8])
+        with pytest.raises(kvfabric.TensorError, match="moved"):
+            writer.admit_writes(1)
+    writer.admit_writes(1).close()
+
+
+def test_a_fabric_for_regions_says_that_it_has_no_cache(writers, pair):
+    _, target, _ = writers
+    for call in (lambda: target.offer(1, [0], 4), lambda: target.add_cache(noise())):
+        with pytest.raises(kvfabric.ArgumentError, match="has no cache"):
+            call()
+    with pytest.raises(kvfabric.ArgumentError, match="only one side has a cache"):
+        pair.a.connect(target.address).wait()
+
+
+def test_regions_and_fences_outlive_the_added_cache_that_they_came_through(pair):
+    place = np.zeros(8, np.uint8)
+    with pair.b.add_cache(noise()) as added:
+        region, fence = added.register(place), added.admit_writes(1)
+    with region, fence, pair.a.register(pair.source):
+        pair.a.write(pair.to_b, 1, [address(pair.source)], [address(place)], [8]).wait()
+    assert place.tobytes() == pair.source.tobytes()[:8]
 
 
 def test_an_added_cache_shares_the_peers_and_closes_by_itself(pair):

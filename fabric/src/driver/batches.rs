@@ -127,7 +127,7 @@ impl Request {
             fence.ok_or_else(|| Error::Invalid("its fence for that id is closed, or was never opened".into()))?;
         let ranges = Ranges::new(places.into_iter().map(|(address, len)| Span { address, len }).collect())?;
         let claims = core.regions.claim_spans(ranges.spans()).map_err(|Span { address, len }| {
-            Error::Invalid(format!("the {len} bytes at {address:#x} lie in none of its regions"))
+            Error::Invalid(format!("the {len} bytes at {address:#x} lie in no one segment of its regions"))
         })?;
         let bytes = ranges.bytes();
         let report = {

@@ -9,6 +9,7 @@ use std::{
 use super::Extent;
 use crate::{
     Cache, DType, Error, Layout,
+    fabric::NO_CACHE,
     pool::{GroupOutline, LayerOutline, Outline, PlaneOutline, Role, Stripe, Track, Unit, pair},
     transport::Slice,
 };
@@ -88,6 +89,10 @@ pub(crate) struct Plan {
 impl Terms {
     /// With no lane yet.
     pub(crate) fn new(address: SocketAddr, minor: u32, ours: &Shape, theirs: &Shape) -> Result<Self, Error> {
+        let is_for_regions = |shape: &Shape| shape.outline.layers.first().is_some_and(|layer| layer.name == NO_CACHE);
+        if is_for_regions(ours) != is_for_regions(theirs) {
+            return Err(Error::Invalid("only one side has a cache; make both fabrics for regions, or neither".into()));
+        }
         let outgoing = Plan::new(ours, theirs, Role::Sender)?;
         let incoming = Plan::new(ours, theirs, Role::Receiver)?;
         let between_pools = ours.layout.and(theirs.layout);
