@@ -79,6 +79,8 @@ pub(super) fn start(supervisor: RailSupervisor, opened: Opened) -> impl Future<O
             error = hear_failures(&mut failures, &core, &connection) => Some(error),
             error = supervisor.run(reopenings) => Some(error),
         };
+        // A peer that our lane has refused hangs up, and that may be heard before the refusal is.
+        let broken = broken.map(|error| queued_refusal(&mut failures).unwrap_or(error));
         broken.iter().for_each(|error| core.end(&connection, &error.to_string()));
         let _ = timeout(FAREWELL, writing).await;
 
@@ -111,6 +113,11 @@ async fn hear_failures(
             return error;
         }
     }
+}
+
+fn queued_refusal(failures: &mut mpsc::UnboundedReceiver<(RailId, Error)>) -> Option<Error> {
+    let queued = std::iter::from_fn(|| failures.try_recv().ok());
+    queued.map(|(_, error)| error).find(|error| matches!(error, Error::Protocol(_)))
 }
 
 async fn read(mut inbox: Inbox, core: &Arc<Core>, connection: &Connection) -> Error {

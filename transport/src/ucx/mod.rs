@@ -103,11 +103,14 @@ fn serve(opening: Opening, started: &mpsc::Receiver<Arc<dyn Port>>) {
     let in_use = InUse::new(mailbox.clone());
     let Some((link, reader)) = opening.run() else { return };
     let Ok(port) = started.recv() else { return };
-    let Err(why) = Pump::new(link, reader, &*port).run(&mailbox);
-    drop(in_use);
+    let mut pump = Pump::new(link, reader, &*port);
+    let Err(why) = pump.run(&mailbox);
+    // Before the link closes, or the peer's answer to that might be heard first.
     if why != dropped() {
         port.failed(why);
     }
+    drop(pump);
+    drop(in_use);
 }
 
 struct UcxLane {

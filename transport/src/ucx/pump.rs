@@ -47,7 +47,7 @@ impl<'a> Pump<'a> {
     }
 
     /// Moves slices until the lane ends, and says why it did. By then nothing touches their memory any more.
-    pub(super) fn run(mut self, mailbox: &Mailbox) -> Result<Infallible, Error> {
+    pub(super) fn run(&mut self, mailbox: &Mailbox) -> Result<Infallible, Error> {
         let mut last_event = Instant::now();
         loop {
             mailbox.collect(&mut self.ends.outgoing.queued)?;
