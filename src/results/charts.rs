@@ -44,6 +44,11 @@ fn end_of(values: impl Iterator<Item = f64>) -> f64 {
     1.04 * values.fold(1e-3, f64::max).min(1e12)
 }
 
+/// Keeps a point on the axes, since one far outside them overflows the count of pixels.
+fn inside((x, y): (f64, f64), ends: (f64, f64)) -> (f64, f64) {
+    (x.clamp(0.0, ends.0), y.clamp(0.0, ends.1))
+}
+
 fn draw(
     title: &'static str,
     series: &[Series],
@@ -86,7 +91,8 @@ pub(super) fn spans(
             .enumerate()
             .filter(|(at, _)| spans.iter().any(|span| span.0 == *at && span.3 - span.2 > end / 2000.0)),
     );
-    draw(title, &Vec::from_iter(used.into_iter().map(|(_, one)| *one)), size, (end, count.max(1.0)), |plot| {
+    let ends = (end, count.max(1.0));
+    draw(title, &Vec::from_iter(used.into_iter().map(|(_, one)| *one)), size, ends, |plot| {
         let mut mesh = plot.configure_mesh();
         mesh.disable_y_axis().disable_y_mesh().max_light_lines(0).x_labels(6).x_label_formatter(&tick);
         mesh.bold_line_style(BLACK.mix(0.1)).label_style(FONT).x_desc(unit).draw()?;
@@ -94,7 +100,10 @@ pub(super) fn spans(
         let (lanes, height) = if series.len() == 2 { (1.0, 0.48) } else { (0.0, 0.7) };
         plot.draw_series(spans.iter().map(|&(at, row, from, until)| {
             let top = count - row as f64 - (1.0 - lanes) * 0.15 - lanes * 0.5 * at as f64;
-            Rectangle::new([(from, top), (until, top - height)], colour(series[at].1).filled())
+            Rectangle::new(
+                [inside((from, top), ends), inside((until, top - height), ends)],
+                colour(series[at].1).filled(),
+            )
         }))?;
         let label = |(row, name): (usize, &String)| {
             EmptyElement::at((0.0, count - row as f64 - 0.5))
@@ -130,10 +139,18 @@ pub(super) fn lines(title: &'static str, [x, y]: [&str; 2], lines: &[(Series, Ve
         mesh.bold_line_style(BLACK.mix(0.1)).label_style(FONT).x_desc(x).y_desc(y).draw()?;
         lines.iter().try_for_each(|((_, number), points)| {
             let dot = if points.len() < 30 { 3 } else { 0 };
-            plot.draw_series(
-                LineSeries::new(points.iter().copied(), colour(*number).filled().stroke_width(2)).point_size(dot),
-            )
-            .map(drop)
+            let points = points.iter().map(|&point| inside(point, ends));
+            plot.draw_series(LineSeries::new(points, colour(*number).filled().stroke_width(2)).point_size(dot))
+                .map(drop)
         })
     })
+}
+
+#[test]
+fn a_value_far_off_the_axes_is_drawn_at_their_edge() {
+    let bar = |from| spans("", "ms", &[("bar", 0)], &["row".into()], &[(0, 0, from, 1.0)]).unwrap().svg;
+    assert_eq!(bar(2e16), bar(1.04));
+    assert_eq!(bar(-2e16), bar(0.0));
+    let line = |point| lines("", ["x", "y"], &[(("line", 0), vec![(1.0, 1.0), point])]).unwrap().svg;
+    assert_eq!(line((-2e16, -2e16)), line((0.0, 0.0)));
 }
