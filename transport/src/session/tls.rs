@@ -7,7 +7,10 @@ use quinn::{
     rustls::{
         self, DigitallySignedStruct, SignatureScheme,
         client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-        crypto::{CryptoProvider, ring::cipher_suite},
+        crypto::{
+            CryptoProvider,
+            ring::{cipher_suite, kx_group},
+        },
         pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime},
     },
 };
@@ -21,7 +24,9 @@ const ALPN: &[u8] = b"kvfabric";
 fn provider() -> Arc<CryptoProvider> {
     // AES-128 has ten rounds where rustls's first choice, AES-256, has fourteen.
     let cipher_suites = vec![cipher_suite::TLS13_AES_128_GCM_SHA256];
-    Arc::new(CryptoProvider { cipher_suites, ..rustls::crypto::ring::default_provider() })
+    // P-384 is slow enough that a crowd of dials times out on a busy host. The first release dials with it.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP384R1];
+    Arc::new(CryptoProvider { cipher_suites, kx_groups, ..rustls::crypto::ring::default_provider() })
 }
 
 fn failed(error: impl std::fmt::Display) -> Error {
@@ -29,11 +34,14 @@ fn failed(error: impl std::fmt::Display) -> Error {
 }
 
 pub(super) fn server() -> Result<quinn::ServerConfig, Error> {
-    let identity = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()]).map_err(failed)?;
-    let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
+    // The default is P-384 too.
+    let signer = rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519).map_err(failed)?;
+    let names = rcgen::CertificateParams::new([SERVER_NAME.to_owned()]).map_err(failed)?;
+    let certificate = names.self_signed(&signer).map_err(failed)?;
+    let key = PrivatePkcs8KeyDer::from(signer.serialize_der());
     let mut config = rustls::ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])
-        .and_then(|builder| builder.with_no_client_auth().with_single_cert(vec![identity.cert.into()], key.into()))
+        .and_then(|builder| builder.with_no_client_auth().with_single_cert(vec![certificate.into()], key.into()))
         .map_err(failed)?;
     config.alpn_protocols = vec![ALPN.to_vec()];
     Ok(quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(config).map_err(failed)?)))
@@ -92,4 +100,9 @@ impl ServerCertVerifier for AnyCertificate {
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.0.signature_verification_algorithms.supported_schemes()
     }
+}
+
+#[test]
+fn a_dial_offers_the_quick_key_exchange_first() {
+    assert_eq!(provider().kx_groups[0].name(), rustls::NamedGroup::X25519);
 }
