@@ -18,7 +18,7 @@ pub struct Received<P = Pages> {
     pub pages: P,
     /// What moved, and how long it took.
     pub report: Report,
-    /// What the sender passed to [`Sending::commit_with`].
+    /// What the sender passed to [`Sending::commit_with`](crate::Sending::commit_with).
     pub note: Vec<u8>,
 }
 
