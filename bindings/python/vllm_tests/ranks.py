@@ -72,6 +72,11 @@ class Server:
     head_counts: dict = field(default_factory=dict)
     zeroes: bool = False
     settles_states_late: bool = False
+    settings: dict = field(default_factory=dict)
+    role: str = "kv_both"
+    engine_id: str = "engine"
+    parallel: dict = field(default_factory=dict)
+    """What differs from the usual parallel config."""
 
     def __enter__(self):
         self.tensors = [self.allocate() for _ in range(self.ranks)]
@@ -117,16 +122,32 @@ class Server:
             decode_context_parallel_size=self.turns,
             cp_kv_cache_interleave_size=4,
             prefill_context_parallel_size=1,
+            pipeline_parallel_size=1,
             data_parallel_index=0,
+            data_parallel_rank_local=None,
+            data_parallel_size=1,
+            data_parallel_size_local=1,
+            data_parallel_hybrid_lb=False,
+            data_parallel_external_lb=False,
             world_size=self.ranks,
             num_ubatches=2,
         )
         draft = Fake(**vars(model) | {"model": self.draft, "revision": None, "hf_config": None})
         return Fake(
-            kv_transfer_config=KVTransferConfig(kv_connector="KvfabricConnector", kv_role="kv_both"),
+            kv_transfer_config=KVTransferConfig(
+                kv_connector="KvfabricConnector",
+                kv_role=self.role,
+                engine_id=self.engine_id,
+                kv_connector_extra_config=self.settings,
+            ),
             model_config=model,
-            parallel_config=parallel,
-            cache_config=Fake(cache_dtype="auto", use_kda_recoverssm=self.settles_states_late),
+            parallel_config=Fake(**vars(parallel) | self.parallel),
+            scheduler_config=Fake(max_num_batched_tokens=256),
+            kv_events_config=None,
+            num_prefill_lookahead_tokens=0,
+            cache_config=Fake(
+                cache_dtype="auto", enable_prefix_caching=True, use_kda_recoverssm=self.settles_states_late
+            ),
             speculative_config=self.draft and Fake(method="eagle", draft_model_config=draft, kv_cache_dtype=None),
             compilation_config=Fake(static_forward_context={name: module_for(name) for name in self.tensors[0]}),
         )
@@ -140,10 +161,25 @@ class Server:
             get_dcp_group=lambda: Fake(rank_in_group=rank % self.turns),
         )
 
-    def connect(self, rank):
+    def cache_config(self):
         groups = [group_of(layers, manager) for manager, layers in self.groups]
-        cache = Fake(kv_cache_groups=groups, transfer_group_ids=range(len(groups)), needs_kv_cache_zeroing=self.zeroes)
-        connector = KvfabricConnector(self.config(), KVConnectorRole.WORKER, cache)
+        return Fake(
+            kv_cache_groups=groups,
+            transfer_group_ids=range(len(groups)),
+            needs_kv_cache_zeroing=self.zeroes,
+            num_blocks=BLOCKS,
+        )
+
+    def describe(self):
+        """Starts the scheduler's half, and gives its description."""
+        scheduler = KvfabricConnector(self.config(), KVConnectorRole.SCHEDULER, self.cache_config())
+        scheduler.bind_kv_cache_manager(Fake(block_pool=None, coordinator=Fake(single_type_managers=[])))
+        ranks = {(0, rank): each.get_handshake_metadata() for rank, each in enumerate(self.connectors)}
+        scheduler.set_xfer_handshake_metadata_pp_aware(ranks)
+        return scheduler.describe()
+
+    def connect(self, rank):
+        connector = KvfabricConnector(self.config(), KVConnectorRole.WORKER, self.cache_config())
         with self.as_rank(rank):
             connector.register_kv_caches(self.tensors[rank])
         return connector

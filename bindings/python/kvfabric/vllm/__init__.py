@@ -9,7 +9,11 @@ def register() -> None:
     """vLLM calls this in each of its processes, as a plugin."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    from . import _data_parallel, _dynamo
+
     KVConnectorFactory.register_connector(NAME, __name__, NAME)
+    _data_parallel.keep_sizes()
+    _dynamo.add_to_protocols()
 
 
 def __getattr__(name: str) -> Any:

@@ -7,19 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from .. import _cache
 from .._cache import POOL_GROUP, Stripe, Table
 from .._fabric import Fabric
-from ..errors import ArgumentError
+from ..errors import ArgumentError, Error
 from ._groups import Group
 from ._layer import Layer
 from ._messages import Blocks, Chunk
 from ._mirror import add_mirrors, name_packings
 from ._peers import Peers
 from ._planes import Place, planes_of
+from ._scratch import Scratch
 from ._settings import Settings
+
+logger = init_logger("vllm.kvfabric")
 
 
 @dataclass
@@ -82,6 +86,7 @@ class Cache:
             self.pagings.append(Paging(str(group.index), group, members, split, stripe))
             self.pagings[-1].check_turns()
         self.fabric = self.start(config, settings, place)
+        self.scratch = self.make_scratch()
         self.peers = Peers(self.fabric)
         self.own_stream = torch.cuda.Stream() if layers[0].tensor.is_cuda else None
 
@@ -107,6 +112,19 @@ class Cache:
                 stripe=paging.stripe if is_paged else None,
             )
         return Fabric(groups, **options)
+
+    def make_scratch(self) -> Scratch | None:
+        """Hand-offs need none, so a server starts without. vLLM raises an assertion if it finds no CUDA runtime."""
+        try:
+            return Scratch(self.fabric, self.layers[0].tensor.device)
+        except (Error, RuntimeError, OSError, AssertionError) as error:
+            logger.warning("This rank's links cannot be probed, as it got no memory for that: %s", error)
+            return None
+
+    def close(self) -> None:
+        self.fabric.close()
+        if self.scratch:
+            self.scratch.close()
 
     def known_as(self, place: int) -> int | str:
         """What the fabric calls a layer."""

@@ -13,13 +13,17 @@ from vllm.logger import init_logger
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
-from . import _groups, _params, _versions
+from . import _background, _events, _groups, _params, _versions
+from ._caches import Cache
+from ._control import ControlServer, tell_ranks
+from ._data_parallel import Engine
 from ._loads import Loads
-from ._messages import Link, News, Orders, Rank
+from ._messages import Control, Link, News, Orders, Rank
 from ._offers import Offers, Prefill
 from ._receiver import Ended
 from ._settings import Settings
 from ._stats import Metrics, Stats
+from ._timing import Timing
 from ._worker import Worker
 
 logger = init_logger("vllm.kvfabric")
@@ -44,8 +48,11 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         # In the scheduler.
         self.ranks: list[Rank] = []
         self.links: dict[str, dict[str, Link]] = {}
+        self.control: Control | None = None
+        self.timing = Timing()
         # In a worker.
         self.worker: Worker | None = None
+        self.control_server: ControlServer | None = None
         self.tensors: dict[str, Any] = {}
         self.stats = Stats()
         self.news = News()
@@ -96,10 +103,14 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Rank]) -> None:
         self.ranks = [metadata[place] for place in sorted(metadata)]
         self.links = {}
+        self.control = next((rank.control for rank in self.ranks if rank.control), None)
+        if self.control:
+            _background.run(tell_ranks(self.control, [rank.addresses for rank in self.ranks]))
 
     def on_new_request(self, request: Any) -> None:
         self.offers.add(request)
         self.loads.add(request)
+        self.timing.add(request)
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self.loads.wanted(request, num_computed_tokens)
@@ -116,6 +127,7 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         self.loads.start(request, blocks, load_range.num_tokens, load_range.start_token)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        self.timing.look(scheduler_output)
         orders = self.loads.plan(scheduler_output)
         self.offers.plan(scheduler_output, orders)
         return orders
@@ -138,9 +150,14 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         """It never delays the free, since an offer has its own hold on its blocks."""
         self.loads.finish(request)
+        params: dict[str, Any] = {}
         if prefill := self.offers.finish(request, request.status in FINISHED_WELL):
-            return False, self.params_for_decode(prefill, block_ids)
-        return False, {"kvfabric": self.describe()} if (_params.ours(request) or {}).get("describe") else None
+            params = self.params_for_decode(prefill, block_ids)
+        elif (_params.ours(request) or {}).get("describe"):
+            params = {"kvfabric": self.describe()}
+        if (seconds := self.timing.finish(request)) is not None:
+            params.setdefault("kvfabric", {})["decode_seconds"] = seconds
+        return False, params or None
 
     def params_for_decode(self, prefill: Prefill, block_ids: Any) -> dict[str, Any]:
         offered = {"id": prefill.family.id, "tokens": prefill.end, "prefill_seconds": time.monotonic() - prefill.began}
@@ -166,6 +183,7 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         """What a receiver needs to reach this server, and a router to place requests on it."""
         blocks_per_token = sum(1 / group.span for group in self.groups if not group.is_slot)
         pool_tokens = self._kv_cache_config.num_blocks / (blocks_per_token or 1 / self.groups[0].span)
+        engine = Engine.of(self._vllm_config)
         return {
             "version": _params.VERSION,
             "ranks": [rank.addresses for rank in self.ranks],
@@ -174,6 +192,12 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
             "pool_tokens": round(pool_tokens),
             "chunk_tokens": self._vllm_config.scheduler_config.max_num_batched_tokens,
             "links": [{"to": to} | asdict(link) for links in self.links.values() for to, link in links.items()],
+            "dp_rank": engine.rank,
+            "dp_first": engine.served.start,
+            "dp_size": len(engine.served),
+            "kv_events": _events.port(self._vllm_config),
+            "control": self.control.address if self.control else None,
+            "probe": {address: place for rank in self.ranks for address, place in rank.scratch.items()},
         }
 
     # A worker's calls
@@ -201,9 +225,17 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
             logger.warning("KV goes over %s, as this vLLM would move registered memory in sleep without a word", lane)
             settings = replace(settings, network=settings.network | {"lane": lane})
         self.worker = Worker(self._vllm_config, self._kv_cache_config, self.groups, settings, self.stats, self.tensors)
+        if self.worker.number == 0 and self._kv_transfer_config.is_kv_producer and not self.control_server:
+            self.control_server = ControlServer(self.settings, Engine.of(self._vllm_config), self.cache_to_probe_from)
+
+    def cache_to_probe_from(self) -> Cache | None:
+        """The control port asks from its own thread, at any time."""
+        worker = self.worker
+        return worker.caches[0] if worker else None
 
     def get_handshake_metadata(self) -> Rank | None:
-        return self.worker.describe() if self.worker else None
+        control = self.control_server.control if self.control_server else None
+        return replace(self.worker.describe(), control=control) if self.worker else None
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
@@ -254,4 +286,7 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         return self.stats.take()
 
     def shutdown(self) -> None:
+        if self.control_server:
+            self.control_server.close()
+            self.control_server = None
         self.unregister_kv_caches()

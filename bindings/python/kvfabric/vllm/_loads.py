@@ -49,14 +49,13 @@ class Loads:
         self.may_wait = config.parallel_config.data_parallel_size == 1
 
     def add(self, request: Any) -> None:
-        entry = _params.ours(request, "do_remote_prefill")
         sibling = _siblings.of(request)
-        if entry is None or not request.prompt_token_ids or (sibling.prompt > 0 and entry.get("siblings") is not True):
-            return
         try:
-            source = _params.source(entry, sibling.prompt)
+            source = _params.source(request, sibling.prompt)
         except ValueError as fault:
             logger.warning("Computing %s here, as its kv_transfer_params are unusable: %s", request.request_id, fault)
+            return
+        if source is None or not request.prompt_token_ids:
             return
         if source.id in self.seen:
             if self.caches_prefixes:

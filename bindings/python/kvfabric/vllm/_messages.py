@@ -11,10 +11,23 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 
 @dataclass
+class Control:
+    """An engine's control port."""
+
+    address: str
+    inner_address: str
+    """Where the engine's own scheduler reaches it."""
+    token: str = field(repr=False)
+
+
+@dataclass
 class Rank(KVConnectorHandshakeMetadata):
     addresses: list[str | None]
     """For each of vLLM's cache groups, or None where this rank has no layer of it."""
     token_bytes: int
+    scratch: dict[str, int]
+    """For each of its addresses, where in its memory a probe may write."""
+    control: Control | None = None
 
 
 @dataclass
@@ -67,6 +80,15 @@ class Withdrawal:
     reason: str
 
 
+@dataclass(frozen=True)
+class Bootstrap:
+    """The control port that knows where a prefill engine's ranks are."""
+
+    host: str
+    port: int
+    engine_id: str
+
+
 @dataclass
 class Source:
     """Where a request's KV is on offer."""
@@ -74,6 +96,8 @@ class Source:
     id: str
     addresses: tuple[str, ...]
     tokens: int
+    bootstrap: Bootstrap | None = None
+    """In place of the addresses."""
 
 
 @dataclass

@@ -5,7 +5,6 @@ preemption, nor a sliding window that moves on can give a block to another reque
 """
 
 import itertools
-import re
 import time
 import uuid
 from collections import OrderedDict
@@ -15,6 +14,7 @@ from typing import Any
 from vllm.logger import init_logger
 
 from . import _params, _siblings, _versions
+from ._data_parallel import rank_in
 from ._groups import Group, left_to_decode
 from ._messages import Blocks, Chunk, News, Note, Orders, Tally, Withdrawal
 
@@ -75,7 +75,7 @@ class Offers:
         self.manager = manager
         self.left_to_decode = left_to_decode(config, groups)
         # Data-parallel engines each get some of a request's prompts, and the client hears of only one engine.
-        self.offers_every_prompt = not re.search(r"_dp\d+$", config.kv_transfer_config.engine_id)
+        self.offers_every_prompt = rank_in(config.kv_transfer_config.engine_id) is None
         self.families: OrderedDict[str, Family] = OrderedDict()
         self.prefills: dict[str, Prefill] = {}
         self.held: dict[int, Offer] = {}
@@ -87,7 +87,7 @@ class Offers:
         self.closed: dict[int, float] = {}
 
     def add(self, request: Any) -> None:
-        entry = _params.ours(request, "do_remote_decode")
+        entry = _params.to_offer(request)
         if entry is None or not request.prompt_token_ids:
             return
         sibling = _siblings.of(request)

@@ -21,6 +21,9 @@ class Peers:
     def __init__(self, fabric: Fabric) -> None:
         self.fabric = fabric
         self.callers: list[Peer] = []
+        # Those that probes have dialled. They use the same session when they load, and so never become callers.
+        # Only the probes' thread assigns to it.
+        self.probed: list[Peer] = []
         self.next_caller = fabric.accept()
         self.meetings: dict[tuple[str, ...], Pending[list[Peer]]] = {}
         self.unlogged: list[Pending[list[Peer]]] = []
@@ -35,16 +38,26 @@ class Peers:
             self.unlogged.append(self.meetings[addresses])
         return self.meetings[addresses]
 
+    async def reach(self, addresses: tuple[str, ...]) -> list[Peer]:
+        """For a probe, on its own thread: those of an engine's ranks that share KV with this one."""
+        known = {peer.address: peer for peer in self.receivers() if peer.address in addresses}
+        if known:
+            return list(known.values())
+        dialled = await self.fabric.connect_ranks(addresses)
+        self.probed = [peer for peer in self.probed if peer.alive and peer.address not in addresses] + dialled
+        return dialled
+
+    def receivers(self) -> list[Peer]:
+        """The live peers that may ask for KV."""
+        return [peer for peer in self.callers + self.probed if peer.alive]
+
     def links(self) -> dict[str, Link]:
-        """To each peer that has dialled this fabric."""
         self.greet_new()
-        links = {peer: link for peer in self.callers if (link := link_to(peer))}
-        self.callers = list(links)
-        return {peer.address: link for peer, link in links.items()}
+        return {peer.address: link for peer in self.receivers() if (link := link_to(peer))}
 
     def lane_of_callers(self) -> str:
         """An offer that failed does not say who asked for it, so its lane is known only if all peers have the same."""
-        lanes = {peer.lane for peer in self.callers}
+        lanes = {peer.lane for peer in self.callers + self.probed}
         return lanes.pop() if len(lanes) == 1 else "none"
 
     def look(self) -> list[str]:
@@ -56,6 +69,10 @@ class Peers:
         for peer in [peer for peer in self.down if not peer.alive]:
             logger.info("The KV peer %s is gone", peer.address)
             del self.down[peer]
+        self.callers = [peer for peer in self.callers if peer.alive]
+        for peer in self.probed:
+            if peer.alive and peer not in self.down:
+                self.greet(peer)
         return [lane for peer in self.down for lane in self.look_at(peer)]
 
     def greet_new(self) -> None:
@@ -70,6 +87,9 @@ class Peers:
                     self.greet(peer)
 
     def greet(self, peer: Peer) -> None:
+        """Once for each session, though both sides may have dialled."""
+        if any(known.address == peer.address and known.alive for known in self.down):
+            return
         logger.info("The KV peer %s is reached by %s", peer.address, peer.description)
         self.down[peer] = {rail.name for rail in peer.rails if not rail.up}
 

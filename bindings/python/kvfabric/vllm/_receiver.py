@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from vllm.logger import init_logger
@@ -10,6 +11,7 @@ from .._completions import Completions
 from .._peer import Peer
 from .._pending import Pending, Report
 from ..errors import AbortedError, Error, MismatchError
+from ._bootstrap import FRESH_SECONDS, KEPT_SECONDS, Lookups
 from ._caches import Cache
 from ._messages import Load, News, Note, Orders, Source
 from ._settings import Settings
@@ -27,6 +29,7 @@ class Loading:
     """Each list has an entry for each cache."""
 
     load: Load
+    addresses: Future[tuple[str, ...]]
     meetings: list[Pending[list[Peer]]] = field(default_factory=list)
     receives: list[Pending[Report]] = field(default_factory=list)
     declined: bool = False
@@ -51,10 +54,12 @@ class Receiver:
         self.news = News()
         self.ended: list[Ended] = []
         self.completions = Completions()
+        self.lookups = Lookups()
         self.idle_since = time.monotonic()
 
     def begin(self, orders: Orders) -> None:
-        self.loadings |= {load.ticket: Loading(load) for load in orders.loads}
+        for load in orders.loads:
+            self.loadings[load.ticket] = Loading(load, self.lookups.find(load.source, FRESH_SECONDS))
         for ticket in orders.declined:
             if loading := self.loadings.get(ticket):
                 loading.declined = True
@@ -67,9 +72,10 @@ class Receiver:
 
     def renew(self, source: Source) -> None:
         """If the sender cannot be reached, the load will say so."""
-        for cache in self.caches:
+        addresses = self.lookups.find(source, KEPT_SECONDS)
+        for cache in self.caches if addresses.done() else ():
             with contextlib.suppress(Error):
-                meeting = cache.peers.meet(source.addresses)
+                meeting = cache.peers.meet(addresses.result())
                 for peer in meeting.wait() if meeting.done() else ():
                     peer.renew(source.id)
 
@@ -110,8 +116,10 @@ class Receiver:
     def advance(self, loading: Loading) -> bool:
         """Returns whether it has ended well."""
         load = loading.load
+        if not loading.addresses.done():
+            return False
         for cache in self.caches[len(loading.meetings) :]:
-            loading.meetings.append(cache.peers.meet(load.source.addresses))
+            loading.meetings.append(cache.peers.meet(loading.addresses.result()))
             self.completions.add(loading.meetings[-1])
         if not all(meeting.done() for meeting in loading.meetings):
             return False

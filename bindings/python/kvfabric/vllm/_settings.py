@@ -7,11 +7,13 @@ from typing import Any
 from vllm.logger import init_logger
 
 from ..errors import ArgumentError
+from ._data_parallel import SIZES
 
 logger = init_logger("vllm.kvfabric")
 OWN: dict[str, type] = {
     "host": str,
     "port": int,
+    "control_port": int,
     "model": str,
     "draft_model": str,
     "layerwise": bool,
@@ -23,6 +25,7 @@ OWN: dict[str, type] = {
 OF_THE_FABRIC = [
     "advertise",
     "key_file",
+    "other_key_file",
     "lane",
     "require_encryption",
     "peer_timeout",
@@ -31,6 +34,7 @@ OF_THE_FABRIC = [
     "coding",
     "streams",
     "tcp_port",
+    "advertise_tcp_port",
     "tcp_rails",
     "rdma_devices",
     "rdma_gid_index",
@@ -38,13 +42,20 @@ OF_THE_FABRIC = [
     "rdma_traffic_class",
     "rdma_service_level",
 ]
-ANY_HOST = ("0.0.0.0", "::")
+# The first of each port's variables that is set is its default.
+PORT_VARIABLES = {
+    "port": ["KVFABRIC_PORT"],
+    "control_port": ["KVFABRIC_CONTROL_PORT", "VLLM_MOONCAKE_BOOTSTRAP_PORT"],
+}
+# Each with its loopback address.
+ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass(frozen=True)
 class Settings:
     host: str = "127.0.0.1"
     port: int = 0
+    control_port: int = 0
     model: str = ""
     draft_model: str = ""
     layerwise: bool = True
@@ -55,16 +66,19 @@ class Settings:
 
     @classmethod
     def read(cls, extra: dict[str, Any]) -> "Settings":
-        if "key" in extra:
-            raise ArgumentError("vLLM logs the connector's settings, so give the key as KVFABRIC_KEY, or as key_file")
+        if secret := next((name for name in ("key", "other_key") if name in extra), None):
+            raise ArgumentError(
+                f"vLLM logs the connector's settings, so give the key as KVFABRIC_{secret.upper()}, or as {secret}_file"
+            )
         # They may be meant for vLLM itself, or be left from another connector.
-        if unknown := sorted(extra.keys() - {*OWN, *OF_THE_FABRIC}):
+        if unknown := sorted(extra.keys() - {*OWN, *OF_THE_FABRIC, SIZES}):
             logger.warning_once("The kvfabric connector has no setting %s, and ignores it", ", ".join(unknown))
         given = {name: checked(name, extra[name]) for name in OWN if name in extra}
         if host := os.environ.get("KVFABRIC_HOST") or os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST"):
             given.setdefault("host", host)
-        if port := os.environ.get("KVFABRIC_PORT"):
-            given.setdefault("port", checked("port", int(port) if port.isdecimal() else port))
+        for name, variables in PORT_VARIABLES.items():
+            if port := next(filter(None, map(os.environ.get, variables)), None):
+                given.setdefault(name, checked(name, int(port) if port.isdecimal() else port))
         settings = cls(**given, network={name: extra[name] for name in OF_THE_FABRIC if name in extra})
         advertised = str(settings.value("advertise") or "")
         if settings.host in ANY_HOST and not advertised:
@@ -84,8 +98,9 @@ class Settings:
     def for_worker(self, number: int) -> "Settings":
         """Each of a server's workers takes the ports after those of the one before."""
         network = dict(self.network)
-        if str(tcp_port := self.value("tcp_port")).isdecimal():
-            network["tcp_port"] = int(tcp_port) + number
+        for name in ("tcp_port", "advertise_tcp_port"):
+            if str(first := self.value(name)).isdecimal():
+                network[name] = int(first) + number
         return replace(self, port=self.port and self.port + number, network=network)
 
     def for_device(self, number: int) -> "Settings":
@@ -93,9 +108,16 @@ class Settings:
         return self if number == 0 else replace(self, port=0)
 
     @property
+    def advertised_host(self) -> str:
+        return str(self.value("advertise") or self.host).strip("[]")
+
+    @property
     def of_fabric(self) -> dict[str, Any]:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return self.network | {"listen": f"{host}:{self.port}"}
+        return self.network | {"listen": with_port(self.host, self.port)}
+
+
+def with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def checked(name: str, value: object) -> Any:

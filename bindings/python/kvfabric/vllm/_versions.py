@@ -23,7 +23,12 @@ NEEDS = {
         *(f"KVConnectorBase_V1.{hook}" for hook in HOOKS.split()),
     ],
     f"{CONNECTOR}.metrics": ["KVConnectorStats", "KVConnectorPromMetrics"],
-    "vllm.config": ["VllmConfig.num_prefill_lookahead_tokens", "ParallelConfig.num_ubatches"],
+    "vllm.config": [
+        "VllmConfig.num_prefill_lookahead_tokens",
+        "ParallelConfig.num_ubatches",
+        "ParallelConfig.data_parallel_hybrid_lb",
+        "ParallelConfig.data_parallel_external_lb",
+    ],
     "vllm.distributed": ["get_pp_group", "get_dcp_group", "get_pcp_group", "get_tensor_model_parallel_rank"],
     "vllm.model_executor.layers.attention": ["Attention"],
     "vllm.model_executor.layers.mamba.mamba_utils": ["is_conv_state_dim_first"],

@@ -24,7 +24,8 @@ class Worker:
         self, config: Any, cache: Any, groups: list[Group], settings: Settings, stats: Stats, tensors: dict[str, Any]
     ) -> None:
         parallel = config.parallel_config
-        settings = settings.for_worker(parallel.data_parallel_index * parallel.world_size + worker_number(parallel))
+        self.number = worker_number(parallel)
+        settings = settings.for_worker(parallel.data_parallel_index * parallel.world_size + self.number)
         self.stats = stats
         self.group_count = len(cache.kv_cache_groups)
         self.is_last_stage = get_pp_group().is_last_rank
@@ -42,7 +43,8 @@ class Worker:
         for cache in self.caches:
             for paging in cache.pagings:
                 addresses[paging.group.index] = cache.fabric.address
-        return Rank(addresses, sum(cache.token_bytes() for cache in self.caches))
+        scratch = {str(cache.fabric.address): cache.scratch.address for cache in self.caches if cache.scratch}
+        return Rank(addresses, sum(cache.token_bytes() for cache in self.caches), scratch)
 
     def collect(self) -> tuple[News, list[Ended]]:
         if not self.is_last_stage:
@@ -57,7 +59,7 @@ class Worker:
     def close(self) -> tuple[News, list[Ended]]:
         """Tells of the hand-offs that this has ended."""
         for cache in self.caches:
-            cache.fabric.close()
+            cache.close()
         self.sender.abandon()
         news, ended = self.receiver.collect()
         return news.aggregate(self.sender.collect()), ended
