@@ -8,5 +8,6 @@ mod random;
 mod sampling;
 mod steps;
 mod support;
+mod templates;
 mod text;
 mod transformers;
