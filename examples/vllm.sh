@@ -9,7 +9,7 @@ vllm serve $model --host 127.0.0.1 --port 8100 "$@" \
 vllm serve $model --host 127.0.0.1 --port 8200 "$@" \
   --kv-transfer-config '{"kv_connector": "KvfabricConnector", "kv_role": "kv_consumer",
                          "kv_load_failure_policy": "recompute"}' >&2 &
-kvfabric router --model $model --policy split \
+kvfabric router --policy split \
   --vllm-prefill http://127.0.0.1:8100 --vllm-decode http://127.0.0.1:8200 >&2 &
 
 until curl -sf 127.0.0.1:8000/health >/dev/null; do

@@ -10,8 +10,11 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::{
     Cli,
-    cluster::messages::{Event, Order},
-    flags, http, results, workload,
+    cluster::{
+        client::Events,
+        messages::{Event, Order},
+    },
+    flags, results, workload,
 };
 
 fn as_a_file<T>(input: &[u8], read: impl FnOnce(PathBuf) -> T) -> T {
@@ -36,7 +39,7 @@ pub fn configuration(input: &[u8]) -> bool {
 
 /// A run record, a message between a router and a worker, or a server's stream of events.
 pub fn documents(input: &[u8]) -> bool {
-    let mut events = http::Events::new(Full::new(input.to_vec().into()));
+    let mut events = Events::new(Full::new(input.to_vec().into()));
     let streamed = std::iter::from_fn(|| pollster::block_on(events.next()).ok()?).count() > 0;
     let message = serde_json::from_slice::<Order>(input).is_ok() | serde_json::from_slice::<Event>(input).is_ok();
     streamed | message | as_a_file(input, |path| results::show_unseen(&path))

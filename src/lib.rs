@@ -4,30 +4,26 @@ mod bad_link;
 mod bench;
 mod child;
 mod clock;
-mod cluster;
 mod demo;
 mod doctor;
-mod failure;
-mod flags;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod http;
-mod model;
-mod output;
 mod results;
-mod router;
 mod serve;
 mod simulate;
 mod soak;
-mod text_file;
-mod worker;
 mod workload;
 
 use std::{io::Write, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
-use failure::Failure;
-use output::Output;
+use kvfabric_cluster::{self as cluster, router, worker};
+use kvfabric_command::{
+    failure::{self, Failure},
+    flags, model,
+    output::{self, Output},
+    text_file,
+};
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 /// Moves paged KV-cache blocks from LLM prefill workers to decode workers, layer by layer

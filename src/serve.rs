@@ -12,11 +12,12 @@ use kvfabric_scheduler::Role;
 
 use crate::{
     child::{self, Children, Parent},
+    cluster::discovery::Lists,
     failure::{Failure, Result},
     flags::count,
     model,
     output::{self, Output},
-    router::{Router, RouterFlags, Sources},
+    router::{Native, RouterFlags},
     worker::{self, Settings, WorkerFlags},
 };
 
@@ -42,11 +43,12 @@ fn workers(text: &str) -> Result<usize, &'static str> {
 }
 
 pub(crate) fn run(Args { prefill, decode, router: flags, mut worker }: Args, output: Output) -> Result<()> {
+    flags.choose_log();
     if prefill == 0 && flags.always_splits() {
         return Err(Failure::input("the policy split needs a prefill worker; raise --prefill"));
     }
     let (listener, checkpoint) = (flags.bind()?, Checkpoint::open(&worker.engine.model)?);
-    let router = Router::new(flags, &worker.engine.model, &checkpoint)?;
+    let router = Native::new(flags, &worker.engine.model, &checkpoint)?;
     worker.engine.place.follow(&worker.lane);
     worker.engine.choose_device(checkpoint.config())?;
     model::fetch_weights(&checkpoint)?;
@@ -55,17 +57,17 @@ pub(crate) fn run(Args { prefill, decode, router: flags, mut worker }: Args, out
     worker.engine.threads.get_or_insert((cores / (prefill + decode)).max(1));
 
     // One after another, so that each measures its steps, and a GPU's free memory, undisturbed.
-    let (secret, sources) = (child::new_secret()?, Sources::new());
+    let (secret, lists) = (child::new_secret()?, Lists::default());
     for index in 0..prefill + decode {
         let role = if index < prefill { Role::Prefill } else { Role::Decode };
         let (listen, sharers) = ((Ipv4Addr::LOCALHOST, 0).into(), prefill + decode - index);
-        let settings = Settings { role, listen, kv_port: 0, sharers, flags: worker.clone() };
-        let launch = Launch { orders: (settings, secret.clone()), list: Box::new(sources.reporter(index)) };
+        let settings = Settings { role, listen, kv_port: 0, outer_kv_port: None, sharers, flags: worker.clone() };
+        let launch = Launch { orders: (settings, secret.clone()), list: Box::new(lists.add()) };
         let first = launch.start()?;
         thread::spawn(move || launch.supervise(first));
     }
     router.await_workers(prefill, decode);
-    router.serve(listener, sources, Some(Key::new(&secret)?), worker.timeout.peer_timeout, output)
+    router.serve(listener, lists, Some(Key::new(&secret)?), worker.timeout.peer_timeout, output)
 }
 
 /// A child says where it listens, and a line for the user.

@@ -162,7 +162,7 @@ def start_kvfabric(launcher: Launcher) -> Pair:
 
 
 def start_router(launcher: Launcher, pair: Pair) -> Any:
-    command = [servers.PROGRAM, "router", "--model", launcher.setup.model]
+    command = [servers.PROGRAM, "router"]
     command += ["--vllm-prefill", pair.prefill.url, "--vllm-decode", pair.decode.url]
     command += ["--peer-timeout", str(PATIENCE_SECONDS)]
     # With no probes, whose prompts would get between the measured ones.

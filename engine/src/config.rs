@@ -45,25 +45,6 @@ pub struct Config {
 }
 
 impl Config {
-    pub(crate) fn reader(text_only: bool) -> fn(&Path) -> Result<Self> {
-        if text_only { Self::read_for_text } else { Self::read }
-    }
-
-    /// The limits of any model's text, around the sizes of the built-in one.
-    fn read_for_text(folder: &Path) -> Result<Self> {
-        let path = folder.join("config.json");
-        let outer: TextFields = json::read(&path)?;
-        let inner = outer.text_config.map(|inner| *inner).unwrap_or_default();
-        let vocab = inner.vocab_size.or(outer.vocab_size).filter(|size| (1..=MAX_SIZE).contains(size));
-        Ok(Self {
-            vocab: vocab.ok_or_else(|| Error::malformed(&path, "it has no usable vocab_size"))?,
-            layers: inner.num_hidden_layers.or(outer.num_hidden_layers).unwrap_or(1),
-            context: inner.max_position_embeddings.or(outer.max_position_embeddings).unwrap_or(MAX_SIZE),
-            end_tokens: end_tokens(folder, outer.eos_token_id.or(inner.eos_token_id))?,
-            ..crate::checkpoint::random::config("tiny")?
-        })
-    }
-
     pub(crate) fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         let document: serde_json::Value = json::read(&path)?;
@@ -214,16 +195,6 @@ fn end_tokens(folder: &Path, of_config: Option<TokenIds>) -> Result<Vec<u32>> {
     all.sort_unstable();
     all.dedup();
     Ok(all)
-}
-
-/// A multimodal model nests them.
-#[derive(Default, Deserialize)]
-struct TextFields {
-    num_hidden_layers: Option<usize>,
-    vocab_size: Option<usize>,
-    max_position_embeddings: Option<usize>,
-    eos_token_id: Option<TokenIds>,
-    text_config: Option<Box<Self>>,
 }
 
 #[derive(Deserialize)]

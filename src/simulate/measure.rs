@@ -68,7 +68,7 @@ async fn measure(args: &Args) -> Result<Profile> {
     let target = args.target.find().await?;
     let workers = async || {
         let all = target.client.get("/workers").await.ok().and_then(|all| Vec::<Worker>::deserialize(all).ok());
-        let refusal = format!("{} is no kvfabric router, or has no worker; check --url", target.client.host);
+        let refusal = format!("{} is no kvfabric router, or has no worker; check --url", target.client.url);
         all.filter(|all| !all.is_empty()).ok_or(Failure::input(refusal))
     };
     workers().await?;

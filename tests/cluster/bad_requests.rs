@@ -128,3 +128,50 @@ fn silent_and_slow_connections_keep_no_request_out_and_cut_no_answer() {
         assert_eq!(std::io::Read::read(&mut crowd[0], &mut [0]).unwrap(), 0);
     });
 }
+
+#[test]
+fn a_prompt_far_past_the_context_is_refused_before_all_of_it_is_tokenized() {
+    let server = Server::serve(&["--prefill", "0"]);
+    let text = "ab cd é".repeat(200_000);
+    for (path, body) in
+        [(TEXT, json!({ "prompt": text })), (CHAT, json!({ "messages": [{ "role": "user", "content": text }] }))]
+    {
+        let (status, refusal) = server.post(path, body.to_string());
+        assert_eq!(
+            (status, &refusal["error"]["message"]),
+            (400, &json!("the prompt has more than the limit of 1024 tokens"))
+        );
+    }
+}
+
+#[test]
+fn stalled_uploads_give_way_to_a_request_that_arrives() {
+    let server = Server::serve(&["--prefill", "0", "--max-requests", "1"]);
+    let mut stalled = Vec::from_iter((0..3).map(|_| {
+        let mut socket = TcpStream::connect(&server.url[7..]).unwrap();
+        socket.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
+        let _ = socket.write_all(
+            format!("POST {TEXT} HTTP/1.1\r\ncontent-length: 2000001\r\n\r\n{}", " ".repeat(2_000_000)).as_bytes(),
+        );
+        socket
+    }));
+    let padded = request(1, 5, 5).to_string() + &" ".repeat(1_000_000);
+    eventually("a whole request gets in", || server.post(TEXT, &padded).0 == 200);
+    // It ends long before the time-out for a body, with an answer or a reset.
+    let ended = std::io::Read::read(&mut stalled[0], &mut [0; 12]);
+    assert!(!ended.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock));
+}
+
+#[test]
+fn a_client_that_stops_reading_loses_its_place() {
+    let model = endless_model();
+    let flags = ["--model", model.path().to_str().unwrap(), "--prefill", "0", "--pool-tokens", "262144"];
+    let server = Server::serve(&[&flags[..], &["--max-requests", "1", "--timeout", "3"]].concat());
+    let mut socket = TcpStream::connect(&server.url[7..]).unwrap();
+    rustix::net::sockopt::set_socket_recv_buffer_size(&socket, 4096).unwrap();
+    let body = with(request(1, 5, 200_000), json!({ "stream": true })).to_string();
+    write!(socket, "POST {TEXT} HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+    std::io::Read::read_exact(&mut socket, &mut [0; 12]).unwrap();
+    server.assert_nothing_is_held();
+    server.ask(TEXT, &request(2, 5, 5));
+}

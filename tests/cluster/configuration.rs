@@ -1,6 +1,9 @@
 //! The configuration file, and flags that cannot work.
 
-use std::{fs, net::TcpListener};
+use std::{
+    fs,
+    net::{TcpListener, UdpSocket},
+};
 
 use serde_json::json;
 
@@ -67,7 +70,7 @@ fn flags_that_cannot_work_are_refused_with_the_cure() {
     let taken = taken.local_addr().unwrap().port().to_string();
     for (name, flags, cause) in [
         ("router", &[][..], "give --workers, --etcd"),
-        ("router", &["--etcd", "https://127.0.0.1:2379"], "without TLS"),
+        ("router", &["--etcd", "https://me:secret@127.0.0.1:2379"], "--etcd-user"),
         ("serve", &["--port", &taken], "another --port"),
         ("serve", &["--default-slo", "gold"], "agent, batch, chat"),
         ("serve", &["--prefill", "0", "--policy", "split"], "--prefill"),
@@ -98,4 +101,47 @@ fn a_worker_with_another_model_dtype_or_key_is_kept_out() {
         ["the same --model\n", "key", "--kv-dtype"].iter().all(|cure| said().contains(cure))
     });
     assert_eq!(said().matches("has joined").count(), 1, "{}", said());
+}
+
+#[test]
+fn a_cluster_works_in_the_middle_of_a_change_of_keys() {
+    let [old, new] = ["the old key, long enough", "the new key, long enough"];
+    let keyed = |role, key, other| {
+        Process::start(worker_command(role, &[]).env("KVFABRIC_KEY", key).env("KVFABRIC_OTHER_KEY", other))
+    };
+    let [prefill, decode] = [keyed("prefill", old, new), keyed("decode", new, old)];
+    let list = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&list, format!("{}\n", decode.address())).unwrap();
+    let workers = format!("dns+{},file:{}", prefill.address(), list.path().display());
+    let mut router = command("router", &[["--port", "0"], ["--policy", "split"], ["--workers", &workers]], &[]);
+    let server = Server::new(router.env("KVFABRIC_KEY", old).env("KVFABRIC_OTHER_KEY", ""));
+    server.await_workers(2);
+    assert_eq!(server.ask(TEXT, &request(1, 50, 5))["kvfabric"]["route"], "split");
+}
+
+#[test]
+fn the_tcp_lane_is_dialled_at_the_advertised_port() {
+    // Only the map's outer end is here, so the test sees the dial itself.
+    let outer = TcpListener::bind("127.0.0.1:0").unwrap();
+    outer.set_nonblocking(true).unwrap();
+    let outer_port = outer.local_addr().unwrap().port().to_string();
+    let workers = ["prefill", "decode"].map(|role| {
+        let inner = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+        worker(role, &["--transport", "tcp", "--tcp-port", &inner, "--advertise-tcp-port", &outer_port])
+    });
+    let addresses = format!("{},{}", workers[0].address(), workers[1].address());
+    let _router = Server::new(&mut command("router", &[["--port", "0"], ["--workers", &addresses]], &[]));
+    eventually("the outer port is dialled", || outer.accept().is_ok());
+}
+
+#[test]
+fn other_workers_dial_the_advertised_kv_port() {
+    let outer = UdpSocket::bind("127.0.0.1:0").unwrap();
+    outer.set_read_timeout(Some(PATIENCE)).unwrap();
+    let decode =
+        worker("decode", &["--kv-port", "0", "--advertise-kv-port", &outer.local_addr().unwrap().port().to_string()]);
+    let prefill = worker("prefill", &[]);
+    let addresses = format!("{},{}", prefill.address(), decode.address());
+    let _router = Server::new(&mut command("router", &[["--port", "0"], ["--workers", &addresses]], &[]));
+    assert!(outer.recv(&mut [0; 2048]).unwrap() > 0);
 }

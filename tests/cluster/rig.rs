@@ -75,11 +75,16 @@ impl Process {
     }
 
     pub(crate) fn start(command: &mut Command) -> Self {
-        let command = command.arg("--json").env_remove("KVFABRIC_API_KEY").stderr(Stdio::piped());
+        Self::start_logging(command.arg("--json"), Stdio::piped())
+    }
+
+    pub(crate) fn start_logging(command: &mut Command, log: Stdio) -> Self {
+        let command = command.env_remove("KVFABRIC_API_KEY").stderr(log);
         let (mut process, mut line) = (Self::spawn(command.stdout(Stdio::piped())), String::new());
         // Through the test's own output, which is shown only if it fails.
-        let log = BufReader::new(process.child.stderr.take().unwrap());
-        thread::spawn(move || log.lines().map_while(Result::ok).for_each(|line| eprintln!("{line}")));
+        if let Some(log) = process.child.stderr.take().map(BufReader::new) {
+            thread::spawn(move || log.lines().map_while(Result::ok).for_each(|line| eprintln!("{line}")));
+        }
         BufReader::new(process.child.stdout.take().unwrap()).read_line(&mut line).unwrap();
         process.ready = serde_json::from_str(&line).expect("it said that it is ready");
         process
@@ -138,7 +143,10 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) fn new(command: &mut Command) -> Self {
-        let process = Process::start(command);
+        Self::of(Process::start(command))
+    }
+
+    pub(crate) fn of(process: Process) -> Self {
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
         let agent = config.timeout_global(Some(PATIENCE)).max_idle_connections(0).build().into();
         Self { url: process.ready["url"].as_str().unwrap().into(), process, agent }

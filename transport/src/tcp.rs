@@ -34,6 +34,7 @@ static LANES: PerProcess<(), ()> = PerProcess::new();
 pub struct Tcp {
     streams: Option<usize>,
     ports: Option<RangeInclusive<u16>>,
+    advertised_port: Option<u16>,
     rails: Vec<IpAddr>,
 }
 
@@ -49,6 +50,12 @@ impl Tcp {
     #[must_use]
     pub fn with_ports(self, ports: RangeInclusive<u16>) -> Self {
         Self { ports: Some(ports), ..self }
+    }
+
+    /// Tells dialers this port in place of the listener's own, which a port map publishes under it.
+    #[must_use]
+    pub fn with_advertised_port(self, port: u16) -> Self {
+        Self { advertised_port: Some(port), ..self }
     }
 
     /// Opens a rail from each of these addresses of this host, to the peer's address at the same place in its own list.
@@ -82,7 +89,7 @@ impl Tcp {
         if setup.role == Role::Listener {
             let listener = self.listen(ours).await?;
             fork::keep_from_children(&listener);
-            let invitation = Invitation::new(listener.local_addr()?.port(), sockets)?;
+            let invitation = Invitation::new(self.advertised_port.unwrap_or(listener.local_addr()?.port()), sockets)?;
             setup.channel.outbox.send(&invitation).await?;
             return invitation.host(|| async { Ok(listener.accept().await?.0) }).await;
         }

@@ -45,6 +45,20 @@ async fn a_wrong_or_missing_key_is_named_on_both_sides() {
 }
 
 #[tokio::test]
+async fn each_step_of_a_change_of_keys_meets_the_next_and_the_old_key_ends_up_out() {
+    let key = |name: &str| Key::new(format!("the {name} key, long enough")).unwrap();
+    let keys = [key("old"), key("old").also_accepting(key("new")), key("new").also_accepting(key("old")), key("new")];
+    let steps = keys.map(|key| Endpoint::new(Some("127.0.0.1:0".parse().unwrap()), Some(key), PATIENCE).unwrap());
+    for pair in steps.windows(2) {
+        for (dialer, listener) in [(&pair[0], &pair[1]), (&pair[1], &pair[0])] {
+            let (dialed, accepted) = meet(dialer, listener).await;
+            assert!(dialed.is_ok() && accepted.is_ok(), "{dialed:?} {accepted:?}");
+        }
+    }
+    assert!(matches!(meet(&steps[1], &steps[3]).await.0, Err(Error::WrongKey(_))));
+}
+
+#[tokio::test]
 async fn only_loopback_goes_without_a_key() {
     assert!(matches!(endpoint("0.0.0.0:0", None), Err(Error::KeyNeeded(_))));
     assert!(Key::new("short").unwrap_err().to_string().contains("needs 16"));

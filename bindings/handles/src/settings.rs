@@ -13,11 +13,13 @@ use crate::{Kind, Result, address};
 const OF_THE_CACHE: [&str; 7] = ["model", "axes", "dtype", "paired", "first_layer", "first_head", "replicas"];
 
 /// One that is not given comes from the environment, where `tcp_port` is `KVFABRIC_TCP_PORT`.
-const OF_THE_NETWORK: [&str; 18] = [
+const OF_THE_NETWORK: [&str; 21] = [
     "listen",
     "advertise",
     "key",
     "key_file",
+    "other_key",
+    "other_key_file",
     "lane",
     "require_encryption",
     "peer_timeout",
@@ -26,6 +28,7 @@ const OF_THE_NETWORK: [&str; 18] = [
     "coding",
     "streams",
     "tcp_port",
+    "advertise_tcp_port",
     "tcp_rails",
     "rdma_devices",
     "rdma_gid_index",
@@ -82,7 +85,7 @@ impl Settings {
             options = options.with_advertised(address::to_advertise(&text, listen)?);
         }
         if let Some(key) = self.key()? {
-            options = options.with_key(Key::new(key.trim_ascii()).map_err(|error| Kind::Argument.because(error))?);
+            options = options.with_key(key);
         }
         if let Some(timeout) = self.seconds("peer_timeout")? {
             options = options.with_peer_timeout(timeout);
@@ -104,6 +107,9 @@ impl Settings {
         if let Some(port) = self.get::<NonZeroU16>("tcp_port", "a port from 1 to 65535")? {
             tcp = tcp.with_ports(port.get()..=port.get());
         }
+        if let Some(port) = self.get::<NonZeroU16>("advertise_tcp_port", "a port from 1 to 65535")? {
+            tcp = tcp.with_advertised_port(port.get());
+        }
         Ok(options.with_transport(shm).with_transport(tcp))
     }
 
@@ -122,13 +128,24 @@ impl Settings {
         Ok(rdma)
     }
 
-    fn key(&self) -> Result<Option<Vec<u8>>> {
-        if self.0.contains_key("key") && self.0.contains_key("key_file") {
-            return Err(Kind::Argument.because("both key and key_file are given; give one"));
+    fn key(&self) -> Result<Option<Key>> {
+        let key = |secret: Vec<u8>| Key::new(secret.trim_ascii()).map_err(|error| Kind::Argument.because(error));
+        let other = self.secret("other_key", "other_key_file")?.filter(|other| !other.trim_ascii().is_empty());
+        match (self.secret("key", "key_file")?, other) {
+            (Some(own), Some(other)) => Ok(Some(key(own)?.also_accepting(key(other)?))),
+            (Some(own), None) => key(own).map(Some),
+            (None, Some(_)) => Err(Kind::Argument.because("there is an other_key, but no key; give both")),
+            (None, None) => Ok(None),
         }
-        match self.get::<String>("key_file", "a path")? {
-            Some(path) if !self.0.contains_key("key") => read_key(&path).map(Some),
-            _ => Ok(self.find("key").map(|found| found.value)),
+    }
+
+    fn secret(&self, name: &str, file: &str) -> Result<Option<Vec<u8>>> {
+        if self.0.contains_key(name) && self.0.contains_key(file) {
+            return Err(Kind::Argument.because(format!("both {name} and {file} are given; give one")));
+        }
+        match self.get::<String>(file, "a path")? {
+            Some(path) if !self.0.contains_key(name) => read_key(&path).map(Some),
+            _ => Ok(self.find(name).map(|found| found.value)),
         }
     }
 

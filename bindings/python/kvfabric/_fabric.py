@@ -38,6 +38,7 @@ class Fabric:
         listen: The UDP "host:port" to take sessions on. Port 0 picks one. Any but loopback needs a key.
         advertise: The "host" or "host:port" at which peers reach it, if that is not where it listens.
         key, key_file: The cluster key, of 16 or more bytes, or a file with it. White space around it is ignored.
+        other_key, other_key_file: A key that is accepted too, while keys change.
         lane: "auto", or the only lane to use.
         require_encryption: Rules out lanes that would carry plain bytes to another host.
         peer_timeout: The seconds that a peer may stay silent before it counts as gone, 5 by default.
@@ -71,6 +72,8 @@ class Fabric:
         advertise: str | None = None,
         key: bytes | str | None = None,
         key_file: str | os.PathLike[str] | None = None,
+        other_key: bytes | str | None = None,
+        other_key_file: str | os.PathLike[str] | None = None,
         lane: str | None = None,
         require_encryption: bool | None = None,
         peer_timeout: float | None = None,
@@ -79,6 +82,7 @@ class Fabric:
         coding: str | None = None,
         streams: int | None = None,
         tcp_port: int | None = None,
+        advertise_tcp_port: int | None = None,
         tcp_rails: Sequence[str] | None = None,
         rdma_devices: Sequence[str] | None = None,
         rdma_gid_index: int | None = None,

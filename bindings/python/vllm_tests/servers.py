@@ -126,10 +126,8 @@ def vllm(role, *flags, environment=None, **settings):
     return Process(vllm_command(role, *flags, **settings), environment)
 
 
-def router(prefill, decode, *flags, model=MODEL):
-    return Process(
-        [PROGRAM, "router", "--model", str(model), "--vllm-prefill", prefill.url, "--vllm-decode", decode.url, *flags]
-    )
+def router(prefill, decode, *flags):
+    return Process([PROGRAM, "router", "--vllm-prefill", prefill.url, "--vllm-decode", decode.url, *flags])
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def test_a_mamba2_hybrid_gives_a_single_servers_tokens(ranks, tmp_path):
             with counting(decode) as counts:
                 split = through_proxy(prefill, decode, prompt)
             assert (split, counts["computed"]) == (alone(decode, prompt), 1), len(prompt)
-        with running(router(prefill, decode, "--policy", "split", model=model)) as (front,):
+        with running(router(prefill, decode, "--policy", "split")) as (front,):
             eventually(lambda: '"lane"' in front.get("/workers"))
             with counting(decode) as counts:
                 split = tokens_of(answer(front.ask(prompt := random_text(1, 400))))

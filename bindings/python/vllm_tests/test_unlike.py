@@ -51,7 +51,7 @@ def test_the_tokens_are_a_single_servers(case, tmp_path):
             with counting(decode) as counts:
                 split = through_proxy(prefill, decode, prompt)
             assert (split[:-1], counts["computed"]) == (expected, 1), len(prompt)
-        with running(router(prefill, decode, "--policy", "split", model=tmp_path)) as (front,):
+        with running(router(prefill, decode, "--policy", "split")) as (front,):
             prompt, expected = with_answer(text[100:])
             assert tokens_of(answer(front.ask(prompt)))[:-1] == expected
             assert len(json.loads(front.get("/workers"))) == 2
@@ -90,7 +90,7 @@ def test_a_preempted_prefill_is_offered_again_and_the_router_outlives_its_server
             pytest.fail("no prefill was preempted")
         eventually(lambda: holds_no_block(prefill))
 
-        with running(router(prefill, decode, model=tmp_path)) as (front,):
+        with running(router(prefill, decode)) as (front,):
             eventually(lambda: '"lane"' in front.get("/workers"))
             prefill.kill()
             assert front.tokens(prompt := random_text(99)) == alone(decode, prompt)

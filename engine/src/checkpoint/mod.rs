@@ -32,7 +32,6 @@ pub struct Checkpoint {
     config: Config,
     origin: Option<Origin>,
     random: bool,
-    text_only: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -52,25 +51,9 @@ impl Checkpoint {
 
     /// As [`open`](Self::open), with the hub's settings given.
     pub fn open_with(model: impl AsRef<Path>, hub: &Hub) -> Result<Self> {
-        Self::locate(model.as_ref(), hub, false)
-    }
-
-    /// Opens a model of any architecture for its tokenizer, where another engine runs it. No engine can load the result.
-    ///
-    /// Of its [`config`](Self::config), only the layers, the vocabulary, the context and the end tokens are the model's.
-    pub fn open_for_text(model: impl AsRef<Path>) -> Result<Self> {
-        Self::locate(model.as_ref(), &Hub::from_env(), true)
-    }
-
-    fn locate(path: &Path, hub: &Hub, text_only: bool) -> Result<Self> {
+        let path = model.as_ref();
         if let Some(shape) = path.to_str().and_then(|name| name.strip_prefix(random::PREFIX)) {
-            return Ok(Self {
-                config: random::config(shape)?,
-                folder: path.to_owned(),
-                origin: None,
-                random: true,
-                text_only,
-            });
+            return Ok(Self { config: random::config(shape)?, folder: path.to_owned(), origin: None, random: true });
         }
         if path.is_dir() {
             if !path.join(CONFIG).exists() {
@@ -79,23 +62,17 @@ impl Checkpoint {
                     path.display()
                 )));
             }
-            return Ok(Self {
-                config: Config::reader(text_only)(path)?,
-                folder: path.to_owned(),
-                origin: None,
-                random: false,
-                text_only,
-            });
+            return Ok(Self { config: Config::read(path)?, folder: path.to_owned(), origin: None, random: false });
         }
         match path.to_str().filter(|name| is_hub_id(name) && !path.exists()) {
-            Some(model) => Self::fetch(model, hub, text_only),
+            Some(model) => Self::fetch(model, hub),
             None => Err(Error::UnknownModel(format!(
                 "the model {path:?} is neither a folder nor a hub id; name a checkpoint's folder or an id like owner/name"
             ))),
         }
     }
 
-    fn fetch(model: &str, hub: &Hub, text_only: bool) -> Result<Self> {
+    fn fetch(model: &str, hub: &Hub) -> Result<Self> {
         let mut unwatched = |_: Progress<'_>| {};
         let mut fetcher = Fetcher::new(hub, model, &mut unwatched);
         let cached = fetcher.cached_commit(CONFIG);
@@ -103,7 +80,7 @@ impl Checkpoint {
         let folder = fetcher.snapshot(&commit);
         fetcher.fetch(&commit, CONFIG)?;
         // An unsupported model is refused before anything more is fetched for it.
-        Config::reader(text_only)(&folder)?;
+        Config::read(&folder)?;
         for file in SMALL_FILES {
             match fetcher.fetch(&commit, file) {
                 Ok(_) => {}
@@ -113,18 +90,13 @@ impl Checkpoint {
             }
         }
         let origin = Origin { hub: hub.clone(), model: model.to_owned(), commit };
-        Ok(Self { config: Config::reader(text_only)(&folder)?, folder, origin: Some(origin), random: false, text_only })
+        Ok(Self { config: Config::read(&folder)?, folder, origin: Some(origin), random: false })
     }
 
     /// Downloads whatever weights are not on disk yet, calling `progress` as bytes arrive.
     ///
     /// [`Engine::load`](crate::Engine::load) does this too, without the reports.
     pub fn fetch_weights(&self, mut progress: impl FnMut(Progress<'_>)) -> Result<()> {
-        if self.text_only {
-            return Err(Error::Unsupported(
-                "the checkpoint was opened for its text alone; use Checkpoint::open".into(),
-            ));
-        }
         let Some(Origin { hub, model, commit }) = &self.origin else { return Ok(()) };
         let mut fetcher = Fetcher::new(hub, model, &mut progress);
         if !self.folder.join(weights::INDEX).exists() && !fetcher.fetch(commit, weights::SINGLE)? {

@@ -90,7 +90,7 @@ async fn pass(target: &Target, workload: &Workload, concurrency: Option<usize>, 
         .map(|(_, name)| name);
     let mut record = Record::new(
         Source::Measured,
-        format!("{} at {}; {pace}", target.model, target.client.host),
+        format!("{} at {}; {pace}", target.model, target.client.url),
         slo,
         samples,
         gaps_ms,

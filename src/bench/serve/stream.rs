@@ -8,8 +8,10 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
-    cluster::STAGES,
-    http::{Events, Fault, Result},
+    cluster::{
+        STAGES,
+        client::{Events, Fault, Result},
+    },
     results::Sample,
 };
 

@@ -9,9 +9,12 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::stream::Tally;
 use crate::{
+    cluster::{
+        self,
+        client::{Client, Events, Fault, Url},
+    },
     failure::{Failure, Result},
     flags::seconds,
-    http::{self, Client, Fault},
     results::{Sample, quantiles},
     workload::Item,
 };
@@ -33,8 +36,8 @@ enum Api {
 #[derive(clap::Args)]
 pub(crate) struct TargetFlags {
     /// The server
-    #[arg(long, value_name = "U", default_value = "http://127.0.0.1:8000", value_parser = http::url)]
-    url: String,
+    #[arg(long, value_name = "U", default_value = "http://127.0.0.1:8000", value_parser = Url::parse)]
+    url: Url,
     /// The model to ask for [default: the first that the server lists]
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
@@ -69,18 +72,14 @@ pub(crate) struct Pass {
 
 impl TargetFlags {
     pub(crate) async fn find(&self) -> Result<Target> {
-        // Each request under way takes a descriptor.
-        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-        let _ = rustix::process::setrlimit(
-            rustix::process::Resource::Nofile,
-            rustix::process::Rlimit { current: limit.maximum, ..limit },
-        );
-        let client = Client { host: self.url.clone(), key: self.api_key.clone() };
-        let listed = timeout(self.timeout.min(Duration::from_secs(30)), client.model()).await;
+        cluster::allow_all_files();
+        let client =
+            Client::new(self.url.clone(), self.api_key.as_deref()).map_err(|fault| Failure::input(fault.message))?;
+        let listed = timeout(self.timeout.min(Duration::from_secs(30)), client.models()).await;
         let model = match (&self.model, listed.unwrap_or_else(|_| Err(Fault::new("it does not answer")))) {
             (Some(model), _) => model.as_str().into(),
-            (None, Ok((_, model))) => model.into(),
-            (None, Err(Fault { message, .. })) => {
+            (None, Ok((_, cards))) => cards[0]["id"].as_str().unwrap_or_default().into(),
+            (None, Err(Fault { message })) => {
                 let cure = "check --url and --api-key, or name the model with --model";
                 return Err(Failure::runtime(format!("the server at {} lists no model ({message}); {cure}", self.url)));
             }
@@ -118,7 +117,7 @@ impl Target {
     async fn send(self, body: Value, mut tally: Tally) -> (Tally, Vec<f64>) {
         let path = if self.api == Api::Chat { "/v1/chat/completions" } else { "/v1/completions" };
         let outcome = match timeout(self.patience, self.client.call(path, Some(&body))).await {
-            Ok(Ok(mut answer)) => tally.follow(&mut answer.events, self.patience).await,
+            Ok(Ok(answer)) => tally.follow(&mut Events::new(answer.into_body()), self.patience).await,
             Ok(Err(fault)) => Err(fault),
             Err(_) => Err(Fault::new(format!("no answer came for {:?}", self.patience))),
         };

@@ -16,7 +16,11 @@ const WRONG_KEY: u32 = 1;
 
 /// The secret that all members of a cluster share.
 #[derive(Clone)]
-pub struct Key(hmac::Key);
+pub struct Key {
+    own: hmac::Key,
+    /// Accepted from dialers too.
+    other: Option<hmac::Key>,
+}
 
 impl Key {
     /// A key from at least 16 secret bytes. They should be random: whoever is dialled can test guesses offline.
@@ -26,17 +30,26 @@ impl Key {
             let cure = "make one with `openssl rand -hex 32`";
             return Err(Error::Invalid(format!("the cluster key has {len} bytes, but needs {MIN_KEY_BYTES}; {cure}")));
         }
-        Ok(Self(hmac::Key::new(hmac::HMAC_SHA256, secret.as_ref())))
+        Ok(Self { own: hmac::Key::new(hmac::HMAC_SHA256, secret.as_ref()), other: None })
+    }
+
+    /// Lets dialers with `other` in too. This side still dials with its own key.
+    ///
+    /// To change a key without a stop, go through the cluster three times: accept the new key too, then swap the two,
+    /// and then drop the old one.
+    #[must_use]
+    pub fn also_accepting(self, other: Self) -> Self {
+        Self { other: Some(other.own), ..self }
     }
 
     /// The key of a process that was given none. It is no secret, so such a process keeps to loopback.
     pub(super) fn none() -> Self {
-        Self(hmac::Key::new(hmac::HMAC_SHA256, b""))
+        Self { own: hmac::Key::new(hmac::HMAC_SHA256, b""), other: None }
     }
 
     /// A key for another purpose, which reveals nothing of this one.
     pub(super) fn derive(&self, purpose: &str) -> hmac::Tag {
-        hmac::sign(&self.0, format!("derive {purpose}").as_bytes())
+        hmac::sign(&self.own, format!("derive {purpose}").as_bytes())
     }
 
     /// Proves the key to the peer and checks the peer's proof. The dialer goes first, so a listener tells a stranger
@@ -49,12 +62,13 @@ impl Key {
             exported.map(|()| secret).map_err(|_| Error::Protocol("its TLS session exports no secret".into()))
         };
         let other = if session.role == Role::Dialer { Role::Listener } else { Role::Dialer };
-        let (ours, expected) = (hmac::sign(&self.0, &transcript(session.role)?), transcript(other)?);
+        let ours = transcript(session.role)?;
+        let expected = transcript(other)?;
         let wrong_key = Error::WrongKey(session.peer_address());
 
         let (mut send, mut receive) = session.stream().await?;
         if session.role == Role::Dialer {
-            send.write_all(ours.as_ref()).await.map_err(unwritable)?;
+            send.write_all(hmac::sign(&self.own, &ours).as_ref()).await.map_err(unwritable)?;
         }
         let mut theirs = [0; 32];
         if let Err(error) = read_exact(&mut receive, &mut theirs).await {
@@ -62,12 +76,15 @@ impl Key {
                 Some(quinn::ConnectionError::ApplicationClosed(close)) if close.error_code == WRONG_KEY.into());
             return Err(if turned_away { wrong_key } else { error });
         }
-        if hmac::verify(&self.0, &expected, &theirs).is_err() {
+        // A listener answers with the key that the dialer has proved.
+        let mut accepted =
+            [&self.own].into_iter().chain(self.other.as_ref().filter(|_| session.role == Role::Listener));
+        let Some(proved) = accepted.find(|key| hmac::verify(key, &expected, &theirs).is_ok()) else {
             session.connection.close(WRONG_KEY.into(), b"");
             return Err(wrong_key);
-        }
+        };
         if session.role == Role::Listener {
-            send.write_all(ours.as_ref()).await.map_err(unwritable)?;
+            send.write_all(hmac::sign(proved, &ours).as_ref()).await.map_err(unwritable)?;
         }
         Ok(())
     }

@@ -1,0 +1,41 @@
+//! A cluster's processes: the [`router`] that clients call, our own [`worker`]s, and the [`discovery`] of workers.
+
+#![allow(missing_docs, reason = "only the program uses this crate, and a flag's text would become its help")]
+
+pub mod client;
+pub mod discovery;
+mod flags;
+pub mod messages;
+pub mod router;
+mod signals;
+mod wire;
+pub mod worker;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signals::Signals;
+use wire::Wire;
+
+/// The parts of a time to first token. They do not overlap, and add up to it.
+pub const STAGES: [&str; 8] =
+    ["tokenize", "route", "prefill_queue", "prefill", "reserve", "transfer", "decode_queue", "emit"];
+
+/// A task that ends when this is dropped.
+struct Task(tokio::task::AbortHandle);
+
+impl Task {
+    fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(tokio::spawn(work).abort_handle())
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// Raises the limit on open files as far as it goes, since each request under way takes some.
+pub fn allow_all_files() {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}

@@ -1,0 +1,124 @@
+//! Takes HTTP connections, so that slow or silent ones cannot keep real ones out.
+
+use std::{
+    convert::Infallible,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use axum::{body::Body, extract::Request, response::Response};
+use http_body_util::BodyExt;
+use hyper::{
+    server::conn::http1,
+    service::{Service, service_fn},
+};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    server::graceful::GracefulShutdown,
+    service::TowerToHyperService,
+};
+use kvfabric_command::failure::Result;
+use rustix::{
+    net::sockopt::set_tcp_user_timeout,
+    process::{Resource, getrlimit},
+};
+use tokio::{net::TcpListener, task::AbortHandle};
+
+/// For a request's head, and so also for a connection that idles between requests.
+const HEAD_WITHIN: Duration = Duration::from_secs(60);
+const MAX_WAITING: usize = 4096;
+/// For each direction of a connection, and so also the longest head.
+const BUFFER_BYTES: usize = 64 << 10;
+/// The system's default drops a burst of new clients, who then try again a second later.
+const BACKLOG: i32 = 4096;
+
+/// A request's means to say that it has arrived whole. Its connection is then not dropped until the answer has left.
+#[derive(Clone, Default)]
+pub(super) struct Turn(Arc<AtomicBool>);
+
+/// Ends a turn when it is dropped.
+struct Answering(Turn);
+
+impl Turn {
+    pub(super) fn take(&self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+impl Drop for Answering {
+    fn drop(&mut self) {
+        self.0.0.store(false, Relaxed);
+    }
+}
+
+/// Stops taking connections at `stop`, and ends once the open ones have. A client that reads nothing for `patience`
+/// is cut off.
+pub(super) async fn serve(
+    routes: axum::Router,
+    listener: std::net::TcpListener,
+    patience: Duration,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    listener.set_nonblocking(true)?;
+    rustix::net::listen(&listener, BACKLOG).map_err(std::io::Error::from)?;
+    let listener = TcpListener::from_std(listener)?;
+    let most = getrlimit(Resource::Nofile).current.map_or(MAX_WAITING, |files| MAX_WAITING.min(files as usize / 2));
+    let shutdown = GracefulShutdown::new();
+    let mut open = Vec::<(Turn, AbortHandle)>::new();
+    let mut stop = pin!(stop);
+    loop {
+        let accepted = tokio::select! { accepted = listener.accept() => accepted, () = &mut stop => break };
+        if accepted.is_err() || open.len() >= most {
+            open.retain(|(_, task)| !task.is_finished());
+            let mut waiting = (0..open.len()).filter(|&at| !open[at].0.0.load(Relaxed));
+            if let Some(oldest) = waiting.next().filter(|_| accepted.is_err() || waiting.count() + 1 >= most) {
+                open.remove(oldest).1.abort();
+            }
+        }
+        let Ok((socket, _)) = accepted else {
+            // The process is out of descriptors, most likely.
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            continue;
+        };
+        // Otherwise a token could wait for the acknowledgement of the one before it.
+        let _ = socket.set_nodelay(true);
+        // Shorter than a second, it would take one lost packet for a client that has stalled.
+        let _ = set_tcp_user_timeout(&socket, patience.as_millis().max(1000) as u32);
+
+        let turn = Turn::default();
+        let service = service_fn({
+            let routes = routes.clone();
+            let turn = turn.clone();
+            move |request: Request<_>| answer(routes.clone(), turn.clone(), request.map(Body::new))
+        });
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(BUFFER_BYTES);
+        let connection = shutdown.watch(http.serve_connection(TokioIo::new(socket), service));
+        open.push((turn, tokio::spawn(connection).abort_handle()));
+        // A dropped connection lets go of its descriptor only when its task runs.
+        tokio::task::yield_now().await;
+    }
+    drop(listener);
+    shutdown.shutdown().await;
+    Ok(())
+}
+
+async fn answer(routes: axum::Router, turn: Turn, mut request: Request) -> Result<Response, Infallible> {
+    request.extensions_mut().insert(turn.clone());
+    let response = TowerToHyperService::new(routes).call(request).await?;
+    turn.take();
+    Ok(hold(response, Answering(turn)))
+}
+
+/// Keeps `held` until the answer has left, or its client has.
+pub(in crate::router) fn hold(response: Response, held: impl Send + 'static) -> Response {
+    let holding = move |error| {
+        let _until_the_body_is_dropped = &held;
+        error
+    };
+    response.map(|body| Body::new(body.map_err(holding)))
+}

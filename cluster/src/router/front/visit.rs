@@ -1,0 +1,95 @@
+//! A request's id, and its line in the log.
+
+use std::{sync::Arc, time::Instant};
+
+use axum::{
+    extract::Request,
+    http::{HeaderName, HeaderValue, Method},
+    response::Response,
+};
+use kvfabric_command::output;
+use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::router::record::{Record, ms};
+
+pub(in crate::router) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// The id becomes part of a hand-off's, which may have 256 characters.
+const MAX_ID_BYTES: usize = 128;
+
+/// One request, from its head until its answer has left. The line is written when the last clone is dropped.
+pub(in crate::router) struct Visit {
+    pub(in crate::router) id: String,
+    method: Method,
+    path: String,
+    trace: Option<String>,
+    began: Instant,
+    outcome: Mutex<Outcome>,
+}
+
+#[derive(Default)]
+struct Outcome {
+    /// None if the client left before it.
+    status: Option<u16>,
+    record: Option<Arc<Record>>,
+    error: Option<String>,
+}
+
+impl Visit {
+    /// The client's own id is kept if it is fit for logs and paths.
+    pub(super) fn begin(request: &Request) -> Arc<Self> {
+        let header = |name: &str| request.headers().get(name)?.to_str().ok();
+        let is_plain = |id: &&str| id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:=".contains(&byte));
+        let given = header(REQUEST_ID.as_str()).filter(|id| (1..=MAX_ID_BYTES).contains(&id.len())).filter(is_plain);
+        Arc::new(Self {
+            id: given.map_or_else(|| format!("{:032x}", fastrand::u128(..)), str::to_owned),
+            method: request.method().clone(),
+            path: format!("{:.200}", request.uri().path()),
+            trace: header("traceparent").map(|trace| format!("{trace:.128}")),
+            began: Instant::now(),
+            outcome: Mutex::default(),
+        })
+    }
+
+    pub(in crate::router) fn header(&self) -> HeaderValue {
+        HeaderValue::from_str(&self.id).expect("an id is plain ASCII")
+    }
+
+    pub(super) fn answer(&self, response: &mut Response) {
+        self.outcome.lock().status = Some(response.status().as_u16());
+        response.headers_mut().insert(REQUEST_ID, self.header());
+    }
+
+    pub(in crate::router) fn account(&self, record: Arc<Record>) {
+        self.outcome.lock().record = Some(record);
+    }
+
+    /// Logs what the client is not told, since it names a server.
+    pub(in crate::router) fn fail(&self, cause: String) {
+        if !output::logs_json() {
+            output::progress(&format!("Request {}: {cause}", self.id));
+        }
+        self.outcome.lock().error = Some(cause);
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        if !output::logs_json() || self.path == "/metrics" {
+            return;
+        }
+        let outcome = self.outcome.get_mut();
+        output::log(json!({
+            "message": "request",
+            "request_id": self.id,
+            "traceparent": self.trace,
+            "method": self.method.as_str(),
+            "path": self.path,
+            "status": outcome.status,
+            "duration_ms": ms(self.began.elapsed().as_secs_f64()),
+            "error": outcome.error,
+            "handoff_id": outcome.record.as_ref().and_then(|record| record.names.handoff.as_ref()),
+            "kvfabric": outcome.record.as_ref().map(|record| record.summary()),
+        }));
+    }
+}

@@ -1,0 +1,172 @@
+//! `kvfabric router`: one address for clients, before our own workers or before vLLM servers.
+//!
+//! Both kinds share the HTTP `front`, the `fleet` that places requests, and the `record`s and `metrics` of them. Before
+//! our workers the router speaks the API itself (`native`). Before vLLM it only chooses, and forwards (`vllm`).
+
+mod args;
+mod fleet;
+mod front;
+mod metrics;
+mod native;
+mod record;
+mod vllm;
+
+use std::{
+    sync::{Arc, atomic::AtomicUsize},
+    time::Duration,
+};
+
+pub use args::{Args, Listeners, Policy, RouterFlags};
+use kvfabric_command::{
+    failure::{Failure, Result},
+    flags::DEFAULT_MODEL,
+    output::{self, Output},
+};
+use kvfabric_engine::Checkpoint;
+pub use native::Native;
+use serde_json::json;
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::{
+    Signals, Task,
+    discovery::{Lists, Source},
+    messages::Shape,
+};
+
+/// Reading prompts is the only blocking work, and tokenizing one takes a few hundred times its size in memory.
+const BLOCKING_THREADS: usize = 8;
+const PROBE_EVERY: Duration = Duration::from_millis(200);
+
+/// What requests of either kind need.
+struct Router {
+    flags: RouterFlags,
+    fleet: fleet::Fleet,
+    /// A permit for each request under way.
+    admitted: Arc<Semaphore>,
+    max_body_bytes: usize,
+    uploads: front::Uploads,
+    metrics: metrics::Metrics,
+    records: record::Records,
+    /// The model's, or 0 while they are not known.
+    layers: AtomicUsize,
+}
+
+/// Runs a router until it is told to stop.
+pub fn run(args: Args, output: Output) -> Result<()> {
+    args.flags.choose_log();
+    let key = args.cluster.key.read()?;
+    let etcd = args.cluster.etcd.client()?;
+    let patience = args.timeout.peer_timeout;
+    if !(args.vllm_prefill.is_empty() && args.vllm_decode.is_empty()) {
+        let [prefill, decode] = [Lists::default(), Lists::default()];
+        args.vllm_prefill.into_iter().try_for_each(|source| source.feed(&prefill, etcd.as_ref()))?;
+        args.vllm_decode.into_iter().try_for_each(|source| source.feed(&decode, etcd.as_ref()))?;
+        let listeners = args.flags.bind()?;
+        let alias = args.flags.served_model_name.clone().or(args.model.map(|model| model.display().to_string()));
+        return vllm::Proxy::new(args.flags, alias, patience).serve(listeners, prefill, decode, output);
+    }
+    if args.workers.is_empty() && etcd.is_none() {
+        return Err(Failure::input(
+            "the router knows no worker; give --workers, --etcd, or --vllm-prefill and --vllm-decode",
+        ));
+    }
+    let listeners = args.flags.bind()?;
+    let model = args.model.unwrap_or(DEFAULT_MODEL.into());
+    let native = Native::new(args.flags, &model, &Checkpoint::open(&model)?)?;
+    let workers = Lists::default();
+    let listed = etcd.as_ref().map(|etcd| Source::Etcd(etcd.workers_prefix.clone()));
+    args.workers.into_iter().chain(listed).try_for_each(|source| source.feed(&workers, etcd.as_ref()))?;
+    native.serve(listeners, workers, key, patience, output)
+}
+
+impl Router {
+    /// `shape` is that of the model that workers must have, if the router knows it.
+    fn new(flags: RouterFlags, shape: Option<Shape>, max_body_bytes: usize) -> Arc<Self> {
+        Arc::new(Self {
+            layers: AtomicUsize::new(shape.as_ref().map_or(0, |shape| shape.layers)),
+            fleet: fleet::Fleet::new(&flags, shape),
+            admitted: Arc::new(Semaphore::new(flags.max_requests)),
+            max_body_bytes,
+            uploads: front::Uploads::new((flags.max_requests << 20).max(2 * max_body_bytes)),
+            metrics: metrics::Metrics::new(),
+            records: record::Records::default(),
+            flags,
+        })
+    }
+
+    /// Serves until a signal, and then until the requests under way have ended or a second signal comes.
+    ///
+    /// `attend` keeps the fleet up to date, and ends only if it fails.
+    fn serve(
+        self: Arc<Self>,
+        listeners: Listeners,
+        routes: axum::Router,
+        attend: impl Future<Output = Result<()>>,
+        model: Option<&str>,
+        output: Output,
+    ) -> Result<()> {
+        crate::allow_all_files();
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let runtime = runtime.max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
+        let served = runtime.block_on(async {
+            let signals = Signals::catch()?;
+            let url = format!("http://{}", listeners.clients.local_addr()?);
+            let monitors = listeners.monitors.as_ref().map(|listener| listener.local_addr()).transpose()?;
+            let announce = async {
+                self.fleet.assembled().await;
+                let mut document = json!({ "url": url, "model": model });
+                if let Some(address) = monitors {
+                    document["metrics_url"] = json!(format!("http://{address}/metrics"));
+                }
+                output.result(&document, &format!("Serving {} at {url}/v1\n", model.unwrap_or("vLLM's models")))?;
+                std::future::pending().await
+            };
+            let _probing = Task::spawn(self.clone().probe());
+            let (stop, stopped) = oneshot::channel();
+            let stopped = async { drop(stopped.await) };
+            let served = tokio::select! {
+                served = front::serve_clients(self.clone(), routes, listeners.clients, stopped) => served,
+                failed = front::serve_monitors(self.clone(), listeners.monitors) => failed,
+                failed = attend => failed,
+                failed = announce => failed,
+                () = self.drain(signals, stop) => Ok(()),
+            };
+            self.fleet.dismiss().await;
+            served
+        });
+        runtime.shutdown_background();
+        served
+    }
+
+    async fn drain(&self, mut signals: Signals, stop: oneshot::Sender<()>) {
+        signals.next().await;
+        self.fleet.close();
+        let _ = stop.send(());
+        let under_way = self.under_way();
+        if under_way > 0 {
+            output::progress(&format!("The router finishes its {under_way} requests, and takes no more"));
+        }
+        let ended = async {
+            while self.under_way() > 0 {
+                tokio::time::sleep(PROBE_EVERY).await;
+            }
+            // A client that has sent half a request would hold the server for ever.
+            tokio::time::sleep(Duration::from_secs(2)).await;
+        };
+        tokio::select! {
+            () = signals.next() => {}
+            () = ended => {}
+        }
+    }
+
+    fn under_way(&self) -> usize {
+        self.flags.max_requests - self.admitted.available_permits()
+    }
+
+    async fn probe(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(PROBE_EVERY).await;
+            self.fleet.probe();
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! What the router notes of one request while it passes through, and what it learns from it.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use kvfabric_scheduler::Step;
+use serde_json::Value;
+
+use super::{
+    Proxy,
+    api::{self, Api, Usage},
+    document::Document,
+    engine::Ticket,
+    forward::Order,
+    prefill::Prefill,
+};
+use crate::{
+    messages::{Arrival, Prefilled},
+    router::{
+        fleet::Placement,
+        front::Visit,
+        record::{Clocks, Names, Record},
+    },
+};
+
+/// How long the end of an answer waits for the prefill server's times. They usually come before the first token.
+const TIMES_WITHIN: Duration = Duration::from_millis(100);
+
+/// Dropping it closes the request's record.
+pub(super) struct Account {
+    pub(super) proxy: Arc<Proxy>,
+    pub(super) visit: Arc<Visit>,
+    pub(super) api: Api,
+    pub(super) alias: Option<String>,
+    pub(super) placement: Placement,
+    pub(super) attempts: usize,
+    pub(super) clocks: Clocks,
+    names: Names,
+    /// On the engine that answers.
+    ticket: Option<Ticket>,
+    prefill: Option<Prefill>,
+    prefilled: Option<Prefilled>,
+    last_token: Option<Instant>,
+    usage: Usage,
+    estimated_tokens: usize,
+    text_bytes: Option<usize>,
+    keys: Vec<u64>,
+    /// The answer's limit, if it may end before that.
+    may_stop_before: Option<usize>,
+}
+
+impl Account {
+    pub(super) fn open(proxy: Arc<Proxy>, order: &Order, placement: Placement, read: Instant) -> Self {
+        let account = Self {
+            proxy,
+            visit: order.visit.clone(),
+            api: order.api,
+            alias: order.alias.clone(),
+            placement,
+            attempts: 1,
+            clocks: Clocks { came: order.came, tokenized: read, placed: Instant::now(), first_token: None },
+            names: Names::new(&order.visit.id, &order.visit.id),
+            ticket: None,
+            prefill: None,
+            prefilled: None,
+            last_token: None,
+            usage: Usage::default(),
+            estimated_tokens: order.prompt.tokens,
+            text_bytes: order.prompt.text_bytes,
+            keys: order.prompt.keys.clone(),
+            may_stop_before: order.may_stop.then(|| order.api.max_tokens(&order.body).unwrap_or(usize::MAX)),
+        };
+        account.proxy.router.records.put(account.record());
+        account
+    }
+
+    pub(super) fn retry(&mut self, placement: Placement) {
+        self.placement = placement;
+        self.attempts += 1;
+        self.clocks.placed = Instant::now();
+        self.prefilled = None;
+        self.names.handoff = None;
+        self.proxy.router.metrics.retries.inc();
+        self.proxy.router.records.put(self.record());
+    }
+
+    /// The request's id, and a random end, since a client may use an id twice.
+    pub(super) fn name_handoff(&mut self) -> String {
+        self.names.handoff.insert(format!("{}.{:016x}", self.visit.id, fastrand::u64(..))).clone()
+    }
+
+    pub(super) fn prefilled(&mut self, (times, usage): (Prefilled, Usage)) {
+        self.prefilled = Some(times);
+        self.usage.prompt = self.usage.prompt.or(usage.prompt);
+    }
+
+    /// `prefill` is the call to the prefill server, if that has not ended.
+    pub(super) fn answered(&mut self, ticket: Ticket, prefill: Option<Prefill>) {
+        self.ticket = Some(ticket);
+        self.prefill = prefill;
+    }
+
+    pub(super) fn ticket(&self) -> &Ticket {
+        self.ticket.as_ref().expect("an answer has begun")
+    }
+
+    pub(super) fn first_token(&mut self, at: Instant) {
+        let at = at.max(self.clocks.placed);
+        self.clocks.first_token = Some(at);
+        let mut step = None;
+        if self.names.handoff.is_none() {
+            let tokens = self.usage.prompt.unwrap_or(self.estimated_tokens);
+            let cached = self.usage.cached.unwrap_or(self.placement.decision.chosen.cached).min(tokens);
+            let prefill = (at - self.clocks.placed).as_secs_f64();
+            self.prefilled = Some(Prefilled { prefill, cached, ..Prefilled::default() });
+            step = Some((Step::default().with_chunk(cached, tokens - cached), prefill));
+        }
+        let keys = std::mem::take(&mut self.keys);
+        let Ticket { engine, id, .. } = self.ticket();
+        engine.ledger.lock().prompt_ended(*id, step);
+        engine.has_computed(keys);
+    }
+
+    /// An event is about one token.
+    pub(super) fn count_events(&mut self, events: usize, now: Instant) {
+        self.ticket().produced.fetch_add(events, Relaxed);
+        if let Some(last) = self.last_token.replace(now) {
+            self.proxy.router.metrics.inter_token.observe((now - last).as_secs_f64());
+        }
+    }
+
+    /// Takes the id and the counts from an answer, or from one event of it.
+    pub(super) fn read(&mut self, answer: &Document) {
+        let inner = api::inner(answer);
+        let answer = inner.as_ref().unwrap_or(answer);
+        self.usage.read(answer);
+        let id = answer.get::<String>("id").map(|id| format!("{id:.256}"));
+        if let Some(id) = id.filter(|id| *id != self.names.response) {
+            if self.api == Api::Responses {
+                self.proxy.remember_owner(&id, self.ticket().engine.id);
+            }
+            self.names.response = id;
+        }
+    }
+
+    /// The field `kvfabric` of the answer.
+    pub(super) async fn summary(&mut self) -> Value {
+        if let Some(mut prefill) = self.prefill.take()
+            && let Ok(Ok(Ok(prefilled))) = tokio::time::timeout(TIMES_WITHIN, &mut prefill.ended).await
+        {
+            self.prefilled(prefilled);
+        }
+        let record = self.record();
+        self.proxy.router.records.put(record.clone());
+        record.summary()
+    }
+
+    fn record(&self) -> Arc<Record> {
+        let times = (self.prefilled.unwrap_or_default(), Arrival::default());
+        Arc::new(Record::new(&self.names, &self.placement, self.attempts, &self.clocks, times))
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        let produced = self.ticket.as_ref().map_or(0, |ticket| ticket.produced.load(Relaxed));
+        let answer_tokens = self.usage.answer.unwrap_or(produced);
+        if let Some(ticket) =
+            self.ticket.as_ref().filter(|_| self.may_stop_before.is_some_and(|limit| answer_tokens < limit))
+        {
+            ticket.engine.ledger.lock().answer_ended(answer_tokens);
+        }
+        if let Some((bytes, tokens)) = self.text_bytes.zip(self.usage.prompt) {
+            self.proxy.ruler.lock().observe(bytes, tokens);
+        }
+        let record = self.record();
+        self.proxy.router.metrics.count(&record, self.usage.prompt.unwrap_or(self.estimated_tokens), answer_tokens);
+        self.proxy.router.records.put(record.clone());
+        self.visit.account(record);
+    }
+}

@@ -1,0 +1,185 @@
+//! A server's life in the fleet: joining, being late, draining and leaving.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use kvfabric_command::output;
+use kvfabric_scheduler::Role;
+use tokio::{
+    sync::mpsc::unbounded_channel,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{
+    Proxy,
+    engine::Engine,
+    kv_events, links, load,
+    server::{Health, Server},
+};
+use crate::{
+    Task,
+    client::{self, Client, Fault, Result, Url},
+    discovery::Lists,
+    worker::role_name,
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// A server is lost once it has been silent for this many times as long as makes it late.
+const LOST_AFTER: u32 = 10;
+
+/// Attends every server that a list names. It never ends.
+pub(super) async fn follow(proxy: &Arc<Proxy>, role: Role, mut lists: Lists<Url>) {
+    let mut attendants = HashMap::new();
+    let (ends, mut ended) = unbounded_channel();
+    loop {
+        for url in lists.members() {
+            attendants.entry(url.clone()).or_insert_with(|| {
+                let attendant = Attendant { proxy: proxy.clone(), role, url, lists: lists.clone() };
+                let ends = ends.clone();
+                Task::spawn(async move { drop(ends.send(attendant.run().await)) })
+            });
+        }
+        tokio::select! {
+            () = lists.changed() => {}
+            Some(url) = ended.recv() => drop(attendants.remove(&url)),
+        }
+    }
+}
+
+struct Attendant {
+    proxy: Arc<Proxy>,
+    role: Role,
+    url: Url,
+    lists: Lists<Url>,
+}
+
+impl Attendant {
+    async fn run(mut self) -> Url {
+        let mut said = String::new();
+        while self.lists.contains(&self.url) {
+            match self.attend().await {
+                Ok(()) => said.clear(),
+                Err(Fault { message }) if message != said => {
+                    output::progress(&format!("Waiting for the vLLM server at {}: {message}", self.url));
+                    said = message;
+                }
+                Err(_) => {}
+            }
+            sleep(LOOK_EVERY).await;
+        }
+        self.url
+    }
+
+    /// Fails if the server did not join.
+    async fn attend(&mut self) -> Result<()> {
+        let key = std::env::var("VLLM_API_KEY").ok().filter(|key| !key.is_empty());
+        let client = Client::new(self.url.clone(), key.as_deref())?;
+        let within = |_| Fault::new("it does not answer");
+        timeout(LOST_AFTER * self.proxy.patience, check_health(&client)).await.map_err(within)??;
+        let engines = timeout(self.proxy.router.flags.timeout.max(LOST_AFTER * self.proxy.patience), self.meet(client));
+        let engines = engines.await.map_err(within)??;
+        let server = engines[0].server.clone();
+
+        let mut tasks = vec![Task::spawn(load::follow(engines.clone()))];
+        let joined = engines.iter().try_for_each(|engine| self.join(engine).map(|more| tasks.extend(more)));
+        let why = match &joined {
+            Ok(()) => {
+                self.say(&server, "has joined");
+                self.watch(&server, &engines).await
+            }
+            Err(fault) => fault.message.clone(),
+        };
+        // Its requests hold their own connections, and end by themselves.
+        for engine in &engines {
+            self.proxy.router.fleet.leave(engine.id, &why);
+            self.proxy.engines.write().remove(&engine.id);
+        }
+        joined.inspect(|()| self.say(&server, &format!("has left: {why}")))
+    }
+
+    async fn meet(&self, client: Client) -> Result<Vec<Arc<Engine>>> {
+        let began = Instant::now();
+        let server = Arc::new(Server::find(client).await?);
+        let described = server.describe_all().await?;
+        let (rank, first) = &described[0];
+        let fit = server.time_steps(*rank, first.chunk_tokens.min(first.pool_tokens / 2)).await?;
+        self.proxy.router.layers.fetch_max(first.layers, Relaxed);
+        let warm_up = began.elapsed();
+        let engine =
+            |(rank, description)| Engine::new(server.clone(), self.role, rank, description, fit.clone(), warm_up);
+        Ok(described.into_iter().map(engine).collect())
+    }
+
+    fn join(&self, engine: &Arc<Engine>) -> Result<Vec<Task>> {
+        let (orders, queue) = unbounded_channel();
+        // First, since the fleet may choose it as soon as it has joined.
+        self.proxy.engines.write().insert(engine.id, engine.clone());
+        self.proxy.router.fleet.join(engine.hello(), engine.server.address, engine.rank, orders).map_err(Fault::new)?;
+        let mut tasks = vec![
+            Task::spawn(engine.clone().report(self.proxy.router.clone())),
+            Task::spawn(links::obey(self.proxy.clone(), engine.clone(), queue)),
+        ];
+        if let Some(address) = engine.kv_events() {
+            let router = self.proxy.router.clone();
+            let engine = engine.clone();
+            tasks.push(Task::spawn(kv_events::follow(address, move |event| engine.hear(&router, event))));
+        }
+        Ok(tasks)
+    }
+
+    /// Says why the server has left.
+    async fn watch(&mut self, server: &Server, engines: &[Arc<Engine>]) -> String {
+        loop {
+            let mut check = std::pin::pin!(check_health(&server.client));
+            let asked = Instant::now();
+            let outcome = loop {
+                if let Ok(outcome) = timeout(LOOK_EVERY, &mut check).await {
+                    break outcome;
+                } else if asked.elapsed() > LOST_AFTER * self.proxy.patience {
+                    self.set(server, engines, Health::Lost, "is lost");
+                    return format!("its /health has not answered for {:.0?}", asked.elapsed());
+                } else if asked.elapsed() > self.proxy.patience {
+                    self.set(server, engines, Health::Draining, "gets no new requests, since its /health is late");
+                }
+            };
+            let is_idle = engines.iter().all(|engine| engine.ledger.lock().is_idle());
+            match outcome {
+                Err(fault) => return fault.message,
+                Ok(()) if engines.iter().any(|engine| engine.has_restarted.load(Relaxed)) => {
+                    return "it has restarted".into();
+                }
+                Ok(()) if self.lists.contains(&self.url) => {
+                    self.set(server, engines, Health::Open, "takes requests again")
+                }
+                Ok(()) if is_idle && !server.is_open() => return "it is no longer listed".into(),
+                Ok(()) => {
+                    self.set(server, engines, Health::Draining, "gets no new requests, since it is no longer listed")
+                }
+            }
+            let _ = timeout(LOOK_EVERY, self.lists.changed()).await;
+        }
+    }
+
+    fn set(&self, server: &Server, engines: &[Arc<Engine>], health: Health, news: &str) {
+        if server.health.send_replace(health) != health {
+            engines.iter().for_each(|engine| engine.report_now(&self.proxy.router));
+            self.say(server, news);
+        }
+    }
+
+    fn say(&self, server: &Server, news: &str) {
+        output::progress(&format!("The {} server at {} {news}", role_name(self.role), server.address));
+    }
+}
+
+/// Twice if need be, since a pooled connection may have been closed just as it was used.
+async fn check_health(client: &Client) -> Result<()> {
+    let answer = match client.call("/health", None).await {
+        Ok(answer) => answer,
+        Err(_) => client.call("/health", None).await?,
+    };
+    client::bytes(answer.into_body()).await.map(drop)
+}

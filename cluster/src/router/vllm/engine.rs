@@ -1,0 +1,158 @@
+//! One of a server's data-parallel engines, as a worker of the fleet.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize},
+    },
+    time::{Duration, Instant},
+};
+
+use kvfabric_scheduler::{CostFit, Role, WorkerId};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use super::{
+    PAGE_TOKENS,
+    cache::Cache,
+    kv_events::KvEvent,
+    ledger::{Job, Ledger},
+    links::Links,
+    server::{Description, Server},
+};
+use crate::{
+    messages::{ColdStart, Event, Hello, Model, Shape},
+    router::Router,
+};
+
+/// Changes within this time share one report, and a report takes at most a tenth of a core.
+const GATHER: Duration = Duration::from_millis(2);
+const REPORT_EVERY: Duration = Duration::from_millis(250);
+
+pub(super) struct Engine {
+    pub(super) id: WorkerId,
+    pub(super) role: Role,
+    pub(super) server: Arc<Server>,
+    /// None if the server has no other.
+    pub(super) rank: Option<usize>,
+    pub(super) is_first: bool,
+    /// As it was when the engine joined.
+    pub(super) description: Description,
+    pub(super) has_restarted: AtomicBool,
+    pub(super) ledger: Mutex<Ledger>,
+    pub(super) links: Mutex<Links>,
+    cache: Mutex<Cache>,
+    /// The keys of prompts that have been computed since the last report.
+    computed: Mutex<Vec<Vec<u64>>>,
+    changed: Notify,
+    warm_up: Duration,
+}
+
+/// A job in an engine's ledger. Dropping it ends the job there.
+pub(super) struct Ticket {
+    pub(super) engine: Arc<Engine>,
+    pub(super) id: u64,
+    /// The events that its stream has passed on.
+    pub(super) produced: Arc<AtomicUsize>,
+}
+
+impl Engine {
+    pub(super) fn new(
+        server: Arc<Server>,
+        role: Role,
+        rank: Option<usize>,
+        description: Description,
+        fit: CostFit,
+        warm_up: Duration,
+    ) -> Arc<Self> {
+        let pages = description.pool_tokens / PAGE_TOKENS;
+        Arc::new(Self {
+            id: WorkerId(fastrand::u64(..)),
+            role,
+            server,
+            rank,
+            is_first: rank.is_none_or(|rank| rank == description.dp_first),
+            has_restarted: AtomicBool::new(false),
+            ledger: Mutex::new(Ledger::new(fit, description.chunk_tokens.max(1), pages)),
+            description,
+            links: Mutex::default(),
+            cache: Mutex::new(Cache::new(pages)),
+            computed: Mutex::default(),
+            changed: Notify::new(),
+            warm_up,
+        })
+    }
+
+    pub(super) fn hello(&self) -> Hello {
+        Hello {
+            id: self.id,
+            role: self.role,
+            model: Model {
+                shape: Shape::default(),
+                fingerprint: self.server.names[0].clone(),
+                kv_dtype: "vllm".into(),
+                block_tokens: PAGE_TOKENS,
+                token_bytes: self.description.token_bytes.max(1),
+            },
+            device: "vllm".into(),
+            kv_port: 0,
+            cold_start: ColdStart { warm_up: self.warm_up.as_secs_f64(), ..ColdStart::default() },
+            load: self.ledger.lock().status().load,
+        }
+    }
+
+    /// An engine need not be on its API server's host, so its own is taken where that can be reached.
+    pub(super) fn kv_events(&self) -> Option<SocketAddr> {
+        let own = self.description.control.map(|control| control.ip()).filter(|ip| !ip.is_loopback());
+        Some((own.unwrap_or(self.server.address.ip()), self.description.kv_events?).into())
+    }
+
+    /// The receiver is ready once vLLM may be asked, which only a prompt for a hand-off has to wait for.
+    pub(super) fn enter(self: &Arc<Self>, job: Job) -> (Ticket, oneshot::Receiver<()>) {
+        let produced = job.produced.clone();
+        let (id, turn) = self.ledger.lock().enter(job);
+        self.changed.notify_one();
+        (Ticket { engine: self.clone(), id, produced }, turn)
+    }
+
+    /// Notes that its cache now has a prompt.
+    pub(super) fn has_computed(&self, keys: Vec<u64>) {
+        self.computed.lock().push(keys);
+        self.changed.notify_one();
+    }
+
+    pub(super) fn hear(&self, router: &Router, event: KvEvent) {
+        let mut cache = self.cache.lock();
+        router.fleet.hear(self.id, Event::Cache(cache.hear(event)));
+    }
+
+    /// Keeps the fleet's view of it up to date, off the requests' own paths.
+    pub(super) async fn report(self: Arc<Self>, router: Arc<Router>) {
+        let mut took = Duration::ZERO;
+        loop {
+            let _ = tokio::time::timeout(REPORT_EVERY, self.changed.notified()).await;
+            tokio::time::sleep(GATHER.max(10 * took).min(REPORT_EVERY / 2)).await;
+            let began = Instant::now();
+            self.report_now(&router);
+            took = began.elapsed();
+        }
+    }
+
+    pub(super) fn report_now(&self, router: &Router) {
+        let mut cache = self.cache.lock();
+        for keys in std::mem::take(&mut *self.computed.lock()) {
+            router.fleet.hear(self.id, Event::Cache(cache.add(&keys)));
+        }
+        let mut status = self.ledger.lock().status();
+        status.load.draining = !self.server.is_open();
+        router.fleet.hear(self.id, Event::Status(Box::new(status)));
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.engine.ledger.lock().leave(self.id);
+        self.engine.changed.notify_one();
+    }
+}

@@ -1,0 +1,163 @@
+//! The router before vLLM servers: a proxy that chooses.
+//!
+//! It passes a client's request and the server's answer through, and adds only the fields that start a prefill server
+//! and a decode server at once. Each of a server's data-parallel engines is one worker of the fleet.
+
+mod account;
+mod api;
+mod attempt;
+mod attend;
+mod cache;
+mod document;
+mod engine;
+mod forward;
+mod headers;
+mod kv_events;
+mod ledger;
+mod links;
+mod load;
+mod pass;
+mod prefill;
+mod prompt;
+mod relay;
+mod server;
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use api::Api;
+use axum::{
+    extract::State,
+    routing::{get, post},
+};
+use engine::Engine;
+use kvfabric_command::{failure::Result, output::Output};
+use kvfabric_scheduler::{Role, WorkerId};
+use parking_lot::{Mutex, RwLock};
+use server::Server;
+
+use super::{Listeners, Router, RouterFlags, front::error::ApiError};
+use crate::{client::Url, discovery::Lists};
+
+/// Room for a few images.
+const MAX_BODY_BYTES: usize = 32 << 20;
+/// The servers' blocks may differ, so the router counts in pages of its own.
+const PAGE_TOKENS: usize = 16;
+const RESPONSES_REMEMBERED: usize = 65_536;
+
+pub(super) struct Proxy {
+    router: Arc<Router>,
+    /// A further name for the servers' model.
+    alias: Option<String>,
+    /// How long `/health` may take before its server counts as late.
+    patience: Duration,
+    /// Those that have joined.
+    engines: RwLock<BTreeMap<WorkerId, Arc<Engine>>>,
+    ruler: Mutex<prompt::Ruler>,
+    owners: Mutex<Owners>,
+}
+
+/// Which engine gave each of the latest answers of `/v1/responses`. Only its server can have stored it.
+#[derive(Default)]
+struct Owners {
+    by_response: HashMap<String, WorkerId>,
+    oldest_first: VecDeque<String>,
+}
+
+type Shared = State<Arc<Proxy>>;
+
+impl Proxy {
+    pub(super) fn new(flags: RouterFlags, alias: Option<String>, patience: Duration) -> Self {
+        Self {
+            router: Router::new(flags, None, MAX_BODY_BYTES),
+            alias,
+            patience,
+            engines: RwLock::default(),
+            ruler: Mutex::default(),
+            owners: Mutex::default(),
+        }
+    }
+
+    pub(super) fn serve(
+        self,
+        listeners: Listeners,
+        prefill: Lists<Url>,
+        decode: Lists<Url>,
+        output: Output,
+    ) -> Result<()> {
+        let proxy = Arc::new(self);
+        let mut routes = axum::Router::new()
+            .route("/v1/models", get(pass::models).fallback(pass::any))
+            .route("/v1/models/{*name}", get(pass::model).fallback(pass::any));
+        for api in Api::ALL {
+            let generate = move |proxy: Shared, request| forward::generate(proxy, api, request);
+            routes = routes.route(api.path(), post(generate).fallback(pass::any));
+        }
+        let routes = routes.fallback(pass::any).with_state(proxy.clone());
+        let attend = async {
+            tokio::join!(attend::follow(&proxy, Role::Prefill, prefill), attend::follow(&proxy, Role::Decode, decode));
+            Ok(())
+        };
+        proxy.router.clone().serve(listeners, routes, attend, proxy.alias.as_deref(), output)
+    }
+
+    fn engine(&self, id: WorkerId) -> Option<Arc<Engine>> {
+        self.engines.read().get(&id).cloned()
+    }
+
+    fn any_server(&self) -> Option<Arc<Server>> {
+        self.engines.read().values().next().map(|engine| engine.server.clone())
+    }
+
+    /// The router's name for the model, unless the servers know it too.
+    fn unknown_alias(&self) -> Option<&str> {
+        let alias = self.alias.as_ref()?;
+        (!self.any_server()?.names.contains(alias)).then_some(alias)
+    }
+
+    /// Waits for an answer that is not streamed, and so shows no tokens, for as long as its server makes any.
+    async fn while_progressing<T>(&self, server: &Server, answer: impl Future<Output = T>) -> Result<T, ApiError> {
+        let mut answer = std::pin::pin!(answer);
+        let mut since = Instant::now();
+        loop {
+            if let Ok(answer) = tokio::time::timeout_at((since + self.router.flags.timeout).into(), &mut answer).await {
+                return Ok(answer);
+            }
+            let progress = *server.last_progress.lock();
+            if progress <= since {
+                return Err(ApiError::timed_out());
+            }
+            since = progress;
+        }
+    }
+
+    /// One engine of each server that takes requests, in random order but with decode servers first.
+    fn open_servers(&self) -> Vec<Arc<Engine>> {
+        let engines = self.engines.read();
+        let mut open =
+            Vec::from_iter(engines.values().filter(|engine| engine.is_first && engine.server.is_open()).cloned());
+        fastrand::shuffle(&mut open);
+        open.sort_by_key(|engine| engine.role != Role::Decode);
+        open
+    }
+
+    fn remember_owner(&self, response: &str, engine: WorkerId) {
+        let owners = &mut *self.owners.lock();
+        if owners.by_response.insert(response.into(), engine).is_none() {
+            owners.oldest_first.push_back(response.into());
+        }
+        if owners.oldest_first.len() > RESPONSES_REMEMBERED
+            && let Some(oldest) = owners.oldest_first.pop_front()
+        {
+            owners.by_response.remove(&oldest);
+        }
+    }
+
+    fn owner(&self, response: &str) -> Option<Arc<Engine>> {
+        let id = *self.owners.lock().by_response.get(response)?;
+        self.engine(id)
+    }
+}

@@ -1,0 +1,231 @@
+//! A server's answer on its way to the client. It passes as it is, but for the field `kvfabric` at its end.
+
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
+
+use axum::{
+    body::{Body, Bytes},
+    http::{Request, StatusCode, header, response::Parts},
+    response::Response,
+};
+use futures_util::{StreamExt, stream};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use memchr::memmem;
+use serde_json::{Value, json};
+
+use super::{
+    account::Account,
+    api::{self, Api},
+    document::Document,
+    engine::Engine,
+    headers, pass,
+};
+use crate::{
+    client::{self, Fault},
+    router::front::error::ApiError,
+};
+
+/// The most of an answer, or of one event, that is held. A longer one passes without our field.
+const HELD_BYTES: usize = 4 << 20;
+
+pub(super) enum Opened {
+    Begun(Begun),
+    /// With any status but 200.
+    Refused(Response),
+}
+
+/// An answer whose head is held until it has output, so that a failure before that can be made good elsewhere.
+pub(super) struct Begun {
+    head: Parts,
+    content: Content,
+}
+
+enum Content {
+    Whole(Bytes),
+    TooLong(Bytes, Incoming),
+    /// The first events, and the rest.
+    Stream(Bytes, Lines),
+}
+
+/// A body in pieces that end where lines do.
+struct Lines {
+    body: Incoming,
+    unended: Vec<u8>,
+}
+
+pub(super) async fn open(engine: &Engine, api: Api, request: Request<Bytes>) -> client::Result<Opened> {
+    let answer = engine.server.send(engine.rank, request).await?;
+    if answer.status() != StatusCode::OK {
+        return Ok(Opened::Refused(pass::as_it_is(answer, &engine.server).await?));
+    }
+    let (mut head, mut body) = answer.into_parts();
+    headers::for_client(&mut head.headers, &engine.server);
+    let mut held = Vec::new();
+    let kind = head.headers.get(header::CONTENT_TYPE);
+    let content = if kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
+        let mut lines = Lines { body, unended: Vec::new() };
+        loop {
+            let more = lines.next().await?.ok_or_else(|| Fault::new("its stream ended before any token"))?;
+            held.extend_from_slice(&more);
+            if api.has_output(&more) || held.len() > HELD_BYTES {
+                break Content::Stream(held.into(), lines);
+            }
+        }
+    } else {
+        loop {
+            match next_bytes(&mut body).await? {
+                Some(more) => held.extend_from_slice(&more),
+                None => break Content::Whole(held.into()),
+            }
+            if held.len() > HELD_BYTES {
+                break Content::TooLong(held.into(), body);
+            }
+        }
+    };
+    Ok(Opened::Begun(Begun { head, content }))
+}
+
+impl Begun {
+    pub(super) fn is_error(&self) -> bool {
+        matches!(&self.content, Content::Stream(first, _) if api::has_error(first))
+    }
+}
+
+pub(super) async fn pass_on(Begun { head, content }: Begun, mut account: Account) -> Response {
+    let body = match content {
+        Content::Whole(answer) => Body::from(whole(answer, &mut account).await),
+        Content::TooLong(start, rest) => {
+            account.first_token(Instant::now());
+            Body::from_stream(stream::iter([Ok(start)]).chain(rest.into_data_stream()))
+        }
+        Content::Stream(first, lines) => {
+            account.first_token(Instant::now());
+            let relay = Relay { first: Some(first), lines, account };
+            Body::from_stream(stream::unfold(Some(Box::new(relay)), async |relay| Relay::next(relay?).await))
+        }
+    };
+    Response::from_parts(head, body)
+}
+
+async fn whole(bytes: Bytes, account: &mut Account) -> Bytes {
+    let Ok(mut answer) = Document::parse(&bytes) else { return bytes };
+    account.read(&answer);
+    // The connector has timed what the router could not see. Its word was for the router alone.
+    let params = answer.get::<Value>("kv_transfer_params");
+    let decoding = params.as_ref().and_then(|params| params["kvfabric"]["decode_seconds"].as_f64());
+    let decoding = decoding.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or_default();
+    account.first_token(Instant::now().checked_sub(decoding).unwrap_or(account.clocks.placed));
+    match params {
+        Some(_) if account.api == Api::Messages => drop(answer.remove("kv_transfer_params")),
+        Some(_) => answer.set("kv_transfer_params", ()),
+        None => {}
+    }
+    rename_model(&mut answer, account);
+    answer.set("kvfabric", account.summary().await);
+    answer.to_bytes()
+}
+
+fn rename_model(answer: &mut Document, account: &Account) {
+    if let Some(alias) = account.alias.as_ref().filter(|_| answer.raw("model").is_some()) {
+        answer.set("model", alias);
+    }
+}
+
+struct Relay {
+    first: Option<Bytes>,
+    lines: Lines,
+    account: Account,
+}
+
+impl Relay {
+    /// The next events, and the relay unless they are the last.
+    async fn next(mut self: Box<Self>) -> Option<(Result<Bytes, Infallible>, Option<Box<Self>>)> {
+        let is_first = self.first.is_some();
+        let events = match self.first.take() {
+            Some(first) => first,
+            None => match tokio::time::timeout(self.account.proxy.router.flags.timeout, self.lines.next()).await {
+                Ok(Ok(events)) => events?,
+                Ok(Err(fault)) => {
+                    let failure = pass::failed(&self.account.visit, &self.account.ticket().engine.server, &fault);
+                    return Some((Ok(self.break_off(&failure)), None));
+                }
+                Err(_) => return Some((Ok(self.break_off(&ApiError::timed_out())), None)),
+            },
+        };
+        let count = events
+            .split(|&byte| byte == b'\n')
+            .filter(|line| line.starts_with(b"data:") && !line.ends_with(b"[DONE]"))
+            .count();
+        if count > 0 {
+            self.account.count_events(count, Instant::now());
+        }
+        // Nearly all events need no parsing. Of `/v1/responses`, the id must be known before the stream ends.
+        let api = self.account.api;
+        let is_special = api.has_end(&events) || api::has_usage(&events) || api::has_error(&events);
+        let needs_reading = is_special || self.account.alias.is_some() || is_first && api == Api::Responses;
+        let events = if needs_reading { Box::pin(self.edit(&events)).await } else { events };
+        Some((Ok(events), Some(self)))
+    }
+
+    async fn edit(&mut self, events: &Bytes) -> Bytes {
+        let mut edited = Vec::with_capacity(events.len() + 512);
+        for line in events.split_inclusive(|&byte| byte == b'\n') {
+            let data = line.strip_prefix(b"data:").map(<[u8]>::trim_ascii).unwrap_or_default();
+            let Ok(mut event) = Document::parse(&events.slice_ref(data)) else {
+                edited.extend_from_slice(line);
+                continue;
+            };
+            self.account.read(&event);
+            let is_end = self.account.api.has_end(data);
+            if is_end {
+                event.set("kvfabric", self.account.summary().await);
+            }
+            if event.raw("error").is_some() {
+                edited.extend_from_slice(&headers::without_address(line, &self.account.ticket().engine.server));
+            } else if is_end || self.account.alias.is_some() {
+                rename_model(&mut event, &self.account);
+                let start = memmem::find(line, b"{").unwrap_or_default();
+                edited.extend([&line[..start], &event.to_bytes(), &line[start + data.len()..]].concat());
+            } else {
+                edited.extend_from_slice(line);
+            }
+        }
+        edited.into()
+    }
+
+    /// An error event, in the form in which the API's clients raise it. The blank line ends any event that was cut.
+    fn break_off(&self, failure: &ApiError) -> Bytes {
+        self.account.proxy.router.metrics.count_error(failure.status.as_u16());
+        let mut error = failure.body();
+        if matches!(self.account.api, Api::Completions | Api::Chat) {
+            return format!("\ndata: {error}\n\n").into();
+        }
+        error["type"] = json!("error");
+        format!("\nevent: error\ndata: {error}\n\n").into()
+    }
+}
+
+impl Lines {
+    async fn next(&mut self) -> client::Result<Option<Bytes>> {
+        while let Some(bytes) = next_bytes(&mut self.body).await? {
+            if self.unended.is_empty() && bytes.ends_with(b"\n") {
+                return Ok(Some(bytes));
+            }
+            let end = memchr::memrchr(b'\n', &bytes).map(|at| self.unended.len() + at + 1);
+            self.unended.extend_from_slice(&bytes);
+            if let Some(end) = end.or((self.unended.len() > HELD_BYTES).then_some(self.unended.len())) {
+                let rest = self.unended.split_off(end);
+                return Ok(Some(std::mem::replace(&mut self.unended, rest).into()));
+            }
+        }
+        Ok((!self.unended.is_empty()).then(|| std::mem::take(&mut self.unended).into()))
+    }
+}
+
+async fn next_bytes(body: &mut Incoming) -> client::Result<Option<Bytes>> {
+    let frame = body.frame().await.transpose().map_err(|error| Fault::of(&error))?;
+    Ok(frame.and_then(|frame| frame.into_data().ok()))
+}

@@ -1,0 +1,174 @@
+//! One vLLM server: how it is, and what its connector says of it.
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use axum::{
+    body::Bytes,
+    http::{Request, Response},
+};
+use hyper::body::Incoming;
+use kvfabric_scheduler::{CostFit, Seconds, Step, Streams};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use crate::client::{self, Client, Events, Fault, Result};
+
+/// Of the `kvfabric` entry in `kv_transfer_params`.
+pub(super) const VERSION: u32 = 1;
+/// Prompts at warm-up grow until one takes this long.
+const LONG_STEP: Duration = Duration::from_millis(200);
+/// Ids that every vocabulary has, past its special ones.
+const TOKEN_IDS: std::ops::Range<u32> = 20..250;
+
+/// For each rank, the KV address of each cache group.
+pub(super) type Ranks = Vec<Vec<Option<String>>>;
+
+/// What the connector says of one engine. Those of the first release give only the fields that have no default.
+#[derive(Clone, Deserialize)]
+pub(super) struct Description {
+    pub(super) ranks: Ranks,
+    pub(super) token_bytes: usize,
+    pub(super) pool_tokens: usize,
+    pub(super) chunk_tokens: usize,
+    pub(super) links: Vec<RankLink>,
+    #[serde(default)]
+    pub(super) layers: usize,
+    #[serde(default)]
+    pub(super) prefill_seconds: Seconds,
+    /// Whether it offers every prompt of a list.
+    #[serde(default)]
+    pub(super) siblings: bool,
+    /// The engine's number in vLLM's metrics.
+    #[serde(default)]
+    pub(super) dp_rank: usize,
+    /// The engines that a request to this server can name.
+    #[serde(default)]
+    pub(super) dp_first: usize,
+    #[serde(default)]
+    pub(super) dp_size: usize,
+    pub(super) kv_events: Option<u16>,
+    /// Where it takes orders to probe a link.
+    pub(super) control: Option<SocketAddr>,
+    /// What another engine needs to probe the link to this one.
+    #[serde(default)]
+    pub(super) probe: Value,
+}
+
+/// The fabric's live estimate, from one rank to one of another server's.
+#[derive(Clone, Deserialize)]
+pub(super) struct RankLink {
+    pub(super) to: String,
+    pub(super) lane: String,
+    pub(super) wait: Seconds,
+    pub(super) per_token: Seconds,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Health {
+    Open,
+    /// It gets no new requests, and finishes those that it has.
+    Draining,
+    /// It has been silent for so long that requests with no answer yet go elsewhere.
+    Lost,
+}
+
+pub(super) struct Server {
+    pub(super) client: Client,
+    pub(super) address: SocketAddr,
+    /// What it calls its model. Any other name that it knows is an adapter's.
+    pub(super) names: Vec<String>,
+    pub(super) health: watch::Sender<Health>,
+    /// When its metrics last showed new tokens, for any request.
+    pub(super) last_progress: Mutex<Instant>,
+}
+
+impl Description {
+    pub(super) fn of(params: &Value) -> Result<Self> {
+        let entry = &params["kvfabric"];
+        let described = Self::deserialize(entry).ok().filter(|_| entry["version"] == VERSION);
+        described.ok_or_else(|| Fault::new("it has no kvfabric connector of this version; see --kv-transfer-config"))
+    }
+}
+
+impl Server {
+    pub(super) async fn find(client: Client) -> Result<Self> {
+        let (address, cards) = client.models().await?;
+        let is_base = |(index, card): &(usize, &Value)| *index == 0 || card["parent"].is_null();
+        let names = cards.iter().enumerate().filter(is_base).filter_map(|(_, card)| Some(card["id"].as_str()?.into()));
+        let health = watch::Sender::new(Health::Open);
+        Ok(Self { client, address, names: names.collect(), health, last_progress: Mutex::new(Instant::now()) })
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        *self.health.borrow() == Health::Open
+    }
+
+    /// Ends `work` early if the server is lost.
+    pub(super) async fn unless_lost<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut health = self.health.subscribe();
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            _ = health.wait_for(|health| *health == Health::Lost) => Err(Fault::new("it has gone silent")),
+        }
+    }
+
+    /// `rank` chooses among its data-parallel engines.
+    pub(super) async fn send(&self, rank: Option<usize>, mut request: Request<Bytes>) -> Result<Response<Incoming>> {
+        request.headers_mut().extend(rank.map(|rank| (super::headers::RANK, rank.into())));
+        self.client.send(request).await
+    }
+
+    /// Each engine's rank, if it has several, and its description. It costs each a prompt of one token.
+    pub(super) async fn describe_all(&self) -> Result<Vec<(Option<usize>, Description)>> {
+        let any = self.describe(None).await?;
+        if any.dp_size <= 1 {
+            return Ok(vec![(None, any)]);
+        }
+        let mut all = Vec::new();
+        for rank in (any.dp_first..).take(any.dp_size) {
+            all.push((Some(rank), self.describe(Some(rank)).await?));
+        }
+        Ok(all)
+    }
+
+    /// Times up to four prompts of growing length, and a few tokens after each. Real requests correct that later.
+    pub(super) async fn time_steps(&self, rank: Option<usize>, longest: usize) -> Result<CostFit> {
+        const ANSWER_TOKENS: usize = 4;
+        let mut fit = CostFit::default();
+        for tokens in [16, 64, 256, 1024].into_iter().take_while(|&tokens| tokens <= longest.max(16)) {
+            let prompt = Vec::from_iter((0..tokens).map(|_| fastrand::u32(TOKEN_IDS)));
+            let body = json!({ "prompt": prompt, "max_tokens": ANSWER_TOKENS, "ignore_eos": true, "stream": true });
+            let began = Instant::now();
+            // The server's context may be too short.
+            let Ok(answer) = self.complete(rank, body).await else { break };
+            let mut events = Events::new(answer.into_body());
+            events.next().await?;
+            let prefill = began.elapsed();
+            while events.next().await?.is_some() {}
+            let step = (began.elapsed() - prefill).as_secs_f64() / (ANSWER_TOKENS - 1) as f64;
+            fit.observe(&Step::default().with_chunk(0, tokens), prefill.as_secs_f64());
+            fit.observe(&Step::decoding(&Streams::default().with(tokens, 1.0)), step);
+            if prefill > LONG_STEP {
+                break;
+            }
+        }
+        Ok(fit)
+    }
+
+    async fn describe(&self, rank: Option<usize>) -> Result<Description> {
+        let body =
+            json!({ "prompt": [0], "max_tokens": 1, "kv_transfer_params": { "kvfabric": { "describe": true } } });
+        Description::of(&client::json(self.complete(rank, body).await?).await?["kv_transfer_params"])
+    }
+
+    async fn complete(&self, rank: Option<usize>, mut body: Value) -> Result<Response<Incoming>> {
+        body["model"] = json!(self.names[0]);
+        client::succeeded(self.send(rank, client::request("/v1/completions", Some(&body))?).await?).await
+    }
+}

@@ -1,0 +1,90 @@
+//! A worker's flags.
+
+use std::{net::SocketAddr, num::NonZeroU16, time::Duration};
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use kvfabric_command::{
+    failure::{Failure, Result},
+    flags::{EngineFlags, LaneFlags, address, count, host, seconds},
+};
+use kvfabric_scheduler::Role;
+use serde::{Deserialize, Serialize};
+
+use crate::flags::{ClusterFlags, PeerTimeout};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The end of a hand-off that it takes
+    #[arg(long, value_parser = PossibleValuesParser::new(["prefill", "decode"]).map(role))]
+    role: Role,
+    /// The UDP address for routers. Any but loopback needs the cluster key
+    #[arg(long, value_name = "HOST[:PORT]", default_value = "127.0.0.1:7700", value_parser = address)]
+    listen: SocketAddr,
+    /// The UDP port for other workers, for a firewall's sake [default: any]
+    #[arg(long, value_name = "PORT")]
+    kv_port: Option<u16>,
+    /// The port under which a port map publishes --kv-port
+    #[arg(long, value_name = "PORT", requires = "kv_port")]
+    advertise_kv_port: Option<NonZeroU16>,
+    /// The address to list in etcd, which routers and other workers must reach [default: that of --listen]
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = host)]
+    advertise: Option<String>,
+    #[command(flatten)]
+    pub(super) cluster: ClusterFlags,
+    #[command(flatten)]
+    flags: WorkerFlags,
+}
+
+/// Those that `serve` has too.
+#[derive(Clone, clap::Args, Serialize, Deserialize)]
+pub struct WorkerFlags {
+    #[command(flatten)]
+    pub engine: EngineFlags,
+    /// The size of a worker's KV pool [default: 512 MiB, or half of a GPU's free memory]
+    #[arg(long, value_name = "N", value_parser = count::<{ 1 << 30 }>)]
+    pub pool_tokens: Option<usize>,
+    #[command(flatten)]
+    pub lane: LaneFlags,
+    #[command(flatten)]
+    pub timeout: PeerTimeout,
+    /// How long a worker goes on with its requests after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds::<86_400>)]
+    pub drain_timeout: Duration,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Settings {
+    pub role: Role,
+    pub listen: SocketAddr,
+    pub kv_port: u16,
+    pub outer_kv_port: Option<NonZeroU16>,
+    /// The workers that will take memory from its GPU from now on, itself included.
+    pub sharers: usize,
+    pub flags: WorkerFlags,
+}
+
+impl Args {
+    pub(super) fn settings(&self) -> Settings {
+        let (kv_port, flags) = (self.kv_port.unwrap_or(0), self.flags.clone());
+        Settings {
+            role: self.role,
+            listen: self.listen,
+            kv_port,
+            outer_kv_port: self.advertise_kv_port,
+            sharers: 1,
+            flags,
+        }
+    }
+
+    pub(super) fn advertise(&self) -> Result<Option<String>> {
+        if self.advertise.is_none() && self.listen.ip().is_unspecified() {
+            let listen = self.listen;
+            return Err(Failure::input(format!("nobody can dial {listen}; give this host's address with --advertise")));
+        }
+        Ok(self.advertise.clone())
+    }
+}
+
+fn role(name: String) -> Role {
+    if name == "prefill" { Role::Prefill } else { Role::Decode }
+}

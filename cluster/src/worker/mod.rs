@@ -1,0 +1,81 @@
+//! `kvfabric worker`: an engine, a pool and a fabric that serve the jobs which routers place on them.
+//!
+//! The main thread only computes steps. A second one owns every job and does the rest, so that pages are reserved,
+//! hand-offs end and reports go out while a step runs.
+
+mod admission;
+mod args;
+mod batch;
+mod cold_start;
+mod compute;
+mod foreman;
+mod handoffs;
+mod job;
+mod peers;
+mod routers;
+mod status;
+mod warm_up;
+
+use std::{net::SocketAddr, sync::mpsc, thread};
+
+pub use args::{Args, Settings, WorkerFlags};
+pub use compute::release;
+use kvfabric::transport::Endpoint;
+use kvfabric_command::{failure::Result, output::Output};
+use serde_json::json;
+use tokio::sync::mpsc::unbounded_channel;
+
+use crate::{Signals, discovery::Etcd, messages::Hello};
+
+pub fn run(args: Args, output: Output) -> Result<()> {
+    let etcd = match args.cluster.etcd.client()? {
+        Some(etcd) => Some((etcd, args.advertise()?)),
+        None => None,
+    };
+    let key = args.cluster.key.read()?;
+    serve(args.settings(), key, etcd, |address, hello| {
+        let document = json!({ "address": address, "role": hello.role, "cold_start_ms": hello.cold_start.in_ms() });
+        output.result(&document, &format!("{}\n", describe(address, hello)))
+    })
+}
+
+/// Starts, calls `on_ready` once it is warm, and serves until it has drained.
+pub fn serve(
+    settings: Settings,
+    key: Option<kvfabric::Key>,
+    etcd: Option<(Etcd, Option<String>)>,
+    on_ready: impl FnOnce(SocketAddr, &Hello) -> Result<()>,
+) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let entered = runtime.enter();
+    // A bad address is refused before the model is fetched. Dialers get no answer until the runtime runs.
+    let endpoint = Endpoint::new(Some(settings.listen), key.clone(), settings.flags.timeout.peer_timeout)?;
+    let address = endpoint.local_address().unwrap_or(settings.listen);
+    let drain_timeout = settings.flags.drain_timeout;
+    let (mut engine, started) = cold_start::start(settings, key)?;
+    let signals = Signals::catch()?;
+    drop(entered);
+    on_ready(address, &started.hello)?;
+
+    let listing = etcd.map(|(etcd, advertise)| etcd.enlist(advertise.unwrap_or(address.to_string())));
+    let ((inputs, inbox), (batches, queued)) = (unbounded_channel(), mpsc::channel());
+    let foreman = foreman::Foreman::new(started, engine.config().clone(), inputs.clone(), batches);
+    let foreman = thread::Builder::new().name("foreman".into()).spawn(move || {
+        let _listing = listing;
+        runtime.block_on(foreman.run(endpoint, inbox, signals, drain_timeout))
+    })?;
+    for batch in queued {
+        let _ = inputs.send(foreman::Input::Stepped(compute::step(&mut engine, batch)));
+    }
+    foreman.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+pub fn describe(address: SocketAddr, hello: &Hello) -> String {
+    let phases = hello.cold_start.phases().map(|(name, seconds)| format!("{} {seconds:.2} s", name.replace('_', " ")));
+    let (role, tokens) = (role_name(hello.role), hello.load.pages * hello.model.block_tokens);
+    format!("A {role} worker is ready on {address} ({}, {tokens} tokens of KV): {}", hello.device, phases.join(", "))
+}
+
+pub(crate) fn role_name(role: kvfabric_scheduler::Role) -> &'static str {
+    if role == kvfabric_scheduler::Role::Prefill { "prefill" } else { "decode" }
+}
