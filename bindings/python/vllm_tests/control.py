@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import random
 import socket
 from contextlib import ExitStack, closing, suppress
 
@@ -22,10 +23,10 @@ def probe(prefill, decode, nbytes=1 << 20):
 
 
 def free_ports(count):
-    """The first of so many in a row."""
+    """The first of so many in a row. They lie below those that the system hands out, and Dynamo takes no higher."""
     while True:
-        with suppress(OSError, OverflowError), ExitStack() as held:
-            first = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in range(first + 1, first + count):
+        with suppress(OSError), ExitStack() as held:
+            first = random.randrange(20_000, 32_000)
+            for port in range(first, first + count):
                 held.enter_context(socket.create_server(("127.0.0.1", port)))
             return first

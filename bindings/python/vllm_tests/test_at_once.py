@@ -94,7 +94,13 @@ def test_idle_servers_are_probed_with_no_step_and_no_request(servers):
             "max_tokens",
             lambda it: it["choices"][0]["message"],
         ),
-        ("/v1/responses", {"input": "respond " * 20}, "max_output_tokens", lambda it: it["output"][0]["content"]),
+        pytest.param(
+            "/v1/responses",
+            {"input": "respond " * 20},
+            "max_output_tokens",
+            lambda it: it["output"][0]["content"],
+            marks=pytest.mark.skipif(IS_OLD, reason="vLLM 0.32 ignores X-data-parallel-rank on this route"),
+        ),
         (
             "/v1/messages",
             {"messages": [{"role": "user", "content": "a message " * 15}]},

@@ -303,3 +303,20 @@ def test_unusable_params_of_mooncakes_protocol_are_refused(wrong):
     assert _params.source(Fake(kv_transfer_params=params), 0).bootstrap == Bootstrap("::1", 8998, "e")
     with pytest.raises(ValueError, match="remote_bootstrap_addr|Port"):
         _params.source(Fake(kv_transfer_params=params | wrong), 0)
+
+
+def test_under_mooncakes_protocol_both_sides_give_a_lists_further_prompts_the_same_id():
+    offer = Fake(kv_transfer_params={"do_remote_decode": True, "transfer_id": "t"})
+    assert _params.to_offer(offer) == {"id": "t", "siblings": True}
+    params = {"do_remote_prefill": True, "transfer_id": "t", "remote_bootstrap_addr": "http://prefill:8998"}
+    assert _params.source(Fake(kv_transfer_params=params | {"remote_engine_id": "e"}), 2).id == _params.handoff_id(
+        "t", 2
+    )
+    assert _params.source(Fake(kv_transfer_params=params | {"remote_engine_id": "e_dp1"}), 2) is None
+
+
+def test_the_data_parallel_sizes_are_noted_only_in_our_settings_within_a_multi_connector():
+    children = [{"kv_connector": "ExampleConnector"}, {"kv_connector": "KvfabricConnector"}]
+    multi = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": children}}
+    (settings,) = _data_parallel.our_settings(multi)
+    assert settings is children[1]["kv_connector_extra_config"] and children[0] == {"kv_connector": "ExampleConnector"}

@@ -329,6 +329,7 @@ def test_a_key_among_the_settings_is_refused_and_an_unknown_name_is_logged():
     assert logger.warning_once.call_args.args[1] == "load_timout"
 
 
+@pytest.mark.skipif(vllm.__version__.startswith("0.31."), reason="it lacks what an unknown version must have")
 def test_an_unknown_vllm_is_told_what_it_lacks(monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
     _versions.check()

@@ -1,4 +1,4 @@
-"""The vLLM connector, for vLLM 0.32 and 0.36. docs/vllm.md says how to use it."""
+"""The vLLM connector, for vLLM 0.31, 0.32 and 0.36. docs/vllm.md says how to use it."""
 
 from typing import Any
 

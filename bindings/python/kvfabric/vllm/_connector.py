@@ -10,7 +10,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.logger import init_logger
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import RequestStatus
 
 from . import _background, _events, _groups, _params, _versions
@@ -39,7 +38,7 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
     full ones. A layer that makes no call is sent when its step ends.
     """
 
-    _cache_hit_source = CacheHitSource.P2P
+    _cache_hit_source = _versions.hit_source()
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)

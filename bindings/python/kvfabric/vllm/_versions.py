@@ -7,7 +7,8 @@ from typing import Any
 
 from ..errors import ArgumentError
 
-KNOWN = ("0.32.", "0.36.")
+# Dynamo 1.6 needs 0.31. That lacks `get_loaded_kv_cache_group_ids`, and keeps loaded blocks from zeroing by itself.
+KNOWN = ("0.31.", "0.32.", "0.36.")
 CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1"
 HOOKS = "on_new_request bind_kv_cache_manager get_transfer_results build_connector_worker_meta has_pending_push_work"
 MODELS_WITH_REPLICATED_RINGS = ("vllm.models.glm5next.", "vllm.models.hy_v4_flash.", "vllm.models.qwen4_exp.")
@@ -58,7 +59,7 @@ def check() -> None:
     version = importlib.import_module("vllm").__version__
     if not version.startswith(KNOWN) and (lacking := list(missing())):
         raise ArgumentError(
-            f"the kvfabric connector was tested with vLLM 0.32 and 0.36, and vLLM {version} lacks "
+            f"the kvfabric connector was tested with vLLM 0.31, 0.32 and 0.36, and vLLM {version} lacks "
             f"{', '.join(lacking)}; use one of those versions, or a newer kvfabric"
         )
 
@@ -126,6 +127,15 @@ def drop_stale_hashes(request: Any, config: Any, cache: Any) -> None:
         request.truncate_block_hashes(cache.hash_block_size, config.num_hash_lookahead_tokens)
     elif cache.hash_block_size:
         del request.block_hashes[request.num_tokens // cache.hash_block_size :]
+
+
+def hit_source() -> Any:
+    """What vLLM's metrics call a load from a peer. Those of 0.31 name no source."""
+    try:
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource
+    except ModuleNotFoundError:
+        return None
+    return CacheHitSource.P2P
 
 
 def tells_of_sleep(connector_base: type) -> bool:
