@@ -60,7 +60,7 @@ spec:
             periodSeconds: 15
             timeoutSeconds: 15
             failureThreshold: 8
-          # After SIGTERM, vLLM aborts new requests although its /health passes. So it must have left DNS by then.
+          # After SIGTERM, vLLM fails new requests although its /health passes. So it must have left DNS by then.
           lifecycle:
             preStop:
               exec:
