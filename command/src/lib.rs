@@ -4,6 +4,7 @@
 
 pub mod failure;
 pub mod flags;
+pub mod log;
 pub mod model;
 pub mod output;
 pub mod text_file;

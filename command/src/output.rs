@@ -1,16 +1,10 @@
-//! Standard output, which is text for a person or one JSON document, and the log on standard error.
+//! Standard output: either text for a person, or one JSON document.
 
-use std::{
-    io::{self, Write},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::io::{self, Write};
 
 use serde::Serialize;
-use serde_json::{Value, json};
 
-use crate::failure::Result;
-
-static LOGS_JSON: AtomicBool = AtomicBool::new(false);
+use crate::{failure::Result, log};
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -43,25 +37,7 @@ impl Output {
 
 /// Tells the user what is going on, on standard error.
 pub fn progress(line: &str) {
-    if logs_json() {
-        return log(json!({ "message": line }));
-    }
-    let _ = writeln!(io::stderr(), "{}", printable(line));
-}
-
-/// From now on, each line of the log is a JSON object.
-pub fn log_as_json() {
-    LOGS_JSON.store(true, Relaxed);
-}
-
-pub fn logs_json() -> bool {
-    LOGS_JSON.load(Relaxed)
-}
-
-/// Writes an object to the log, with the time.
-pub fn log(mut entry: Value) {
-    entry["time"] = json!(jiff::Timestamp::now().to_string());
-    let _ = io::stderr().write_all(format!("{entry}\n").as_bytes());
+    log::say(line);
 }
 
 /// Text from a model, a peer or a file must not be able to steer the terminal.

@@ -215,3 +215,40 @@ fn the_router_and_the_load_test_speak_tls_and_check_the_certificate() {
     assert_eq!(record.pointer("/summary/failed").or(record.get("failed")), Some(&json!(0)));
     common::assert_fails(load().output().unwrap(), 1, "certificate");
 }
+
+#[test]
+fn a_request_that_vllm_loads_nothing_for_goes_to_one_server() {
+    let (prefill, decode, server) = pair(&[]);
+    for body in
+        [json!({ "use_beam_search": true }), json!({ "prompt_logprobs": 0 }), json!({ "echo": true, "logprobs": 1 })]
+    {
+        server.ask(TEXT, &body);
+        assert_eq!(decode.take_requests()[0].body, body);
+    }
+    assert!(prefill.take_requests().is_empty());
+}
+
+#[test]
+fn a_log_that_nobody_reads_holds_up_no_request() {
+    let decode = Mock::start();
+    let (_unread, log) = std::io::pipe().unwrap();
+    let mut command = kvfabric(&["router", "--json", "--port", "0", "--log", "json", "--vllm-decode", &decode.url()]);
+    let server = Server::of(Process::start_logging(&mut command, log.into()));
+    server.await_workers(1);
+    assert!((0..500).all(|_| server.post(TEXT, "{}").0 == 200));
+}
+
+#[test]
+fn a_browser_s_preflight_needs_no_key_and_an_id_in_the_body_is_kept() {
+    let decode = Mock::start();
+    let server =
+        Server::new(&mut kvfabric(&["router", "--port", "0", "--api-key", "sesame", "--vllm-decode", &decode.url()]));
+    eventually("it is ready", || server.get("/health").0 == 200);
+    let options = || server.agent.options(format!("{}/v2/any", server.url)).header("origin", "http://a.example");
+    assert_eq!(options().call().unwrap().status(), 401);
+    assert_eq!(options().header("access-control-request-method", "POST").call().unwrap().status(), 201);
+
+    let post = server.agent.post(format!("{}{TEXT}", server.url)).header("x-api-key", "sesame");
+    post.send(r#"{"request_id": "mine"}"#).unwrap();
+    assert_eq!(decode.take_requests().pop().unwrap().header("x-request-id"), None);
+}

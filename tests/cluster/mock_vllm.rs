@@ -175,7 +175,9 @@ impl Mock {
             false => json!({ "kvfabric": { "decode_seconds": 0.0 } }),
         };
         let id = seen.body["request_id"].as_str().unwrap_or("cmpl-1");
-        let usage = json!({ "prompt_tokens": seen.text.len() / 4, "completion_tokens": 2 });
+        let details = json!({ "cached_tokens": if asked["do_remote_prefill"] == true { 9 } else { 3 } });
+        let usage =
+            json!({ "prompt_tokens": seen.text.len() / 4, "completion_tokens": 2, "prompt_tokens_details": details });
         json!({ "id": id, "model": "m", "next_year": [1], "usage": usage, "kv_transfer_params": params })
     }
 

@@ -85,10 +85,12 @@ fn a_request_outlives_a_server_that_fails_before_its_first_token() {
         decoder(&server, &json!({})) == good.address.to_string() && !bad.take_requests().is_empty()
     });
     bad.state().drops_prompts = false;
-    bad.state().refusal = Some((503, "{}".into()));
-    eventually("it has been tried again", || {
-        decoder(&server, &json!({})) == good.address.to_string() && !bad.take_requests().is_empty()
-    });
+    for status in [503, 500] {
+        bad.state().refusal = Some((status, "{}".into()));
+        eventually("it has been tried again", || {
+            decoder(&server, &json!({})) == good.address.to_string() && !bad.take_requests().is_empty()
+        });
+    }
     server.assert_nothing_is_held();
 }
 
@@ -123,7 +125,7 @@ fn links_are_probed_with_no_prompt_and_a_connector_without_probes_still_serves()
 fn each_data_parallel_engine_is_a_worker_of_its_own() {
     let [prefill, decode] = [Mock::start(), Mock::start()];
     prefill.state().described = json!({ "dp_size": 2 });
-    decode.state().described = json!({ "dp_size": 3 });
+    decode.state().described = json!({ "dp_size": 3, "dp_first": 3 });
     let server = router(&[&prefill], &[&decode], &SPLIT);
     let mut pairs = HashSet::new();
     eventually("every engine has served", || {
@@ -147,4 +149,16 @@ fn the_load_of_other_routers_counts() {
     let server = router(&[], &[&busy, &idle], &[]);
     eventually("the router has read it", || server.workers().iter().any(|worker| worker["jobs"] == 500));
     assert!((0..10).all(|_| decoder(&server, &json!({})) == idle.address.to_string()));
+}
+
+#[test]
+fn a_healthy_server_that_answers_500_is_set_aside_and_fails_no_request() {
+    let [bad, good] = [Mock::start(), Mock::start()];
+    let server = router(&[], &[&bad, &good], &[]);
+    bad.state().refusal = Some((500, "{}".into()));
+    eventually("it is set aside", || {
+        decoder(&server, &json!({})) == good.address.to_string() && is_draining(&server, &bad)
+    });
+    bad.state().refusal = None;
+    eventually("it serves again", || decoder(&server, &json!({})) == bad.address.to_string());
 }

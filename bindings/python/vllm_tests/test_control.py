@@ -176,6 +176,17 @@ def test_the_other_key_stays_out_of_the_log_and_each_worker_advertises_its_own_t
     assert third.network == {"tcp_port": 7802, "advertise_tcp_port": 30802}
 
 
+def test_a_server_behind_a_port_map_names_its_outer_ports():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        inner = free.getsockname()[1]
+    outer = {"advertise_port": 30700, "advertise_control_port": 30998}
+    with server(settings={"port": inner, "control_port": inner} | outer) as prefill:
+        described = prefill.describe()
+        assert (addresses(described), described["control"]) == ({"127.0.0.1:30700"}, "127.0.0.1:30998")
+    with pytest.raises(kvfabric.ArgumentError, match="advertise_port needs a fixed port"):
+        _settings.Settings.read(outer)
+
+
 def test_a_port_in_use_stops_a_prefill_server_and_a_decode_server_opens_none():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         settings = {"control_port": taken.getsockname()[1]}

@@ -22,8 +22,6 @@ SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required"
 TOOL = {"type": "function", "function": {"name": "look_up", "parameters": SCHEMA}}
 # These differ between any two answers.
 OF_ONE_ANSWER = {"id", "created", "created_at", "completed_at", "item_id", "call_id", "kvfabric"}
-# A loaded token counts as cached.
-OF_THE_CACHE = {"prompt_tokens_details", "input_tokens_details", "cache_read_input_tokens", "input_tokens"}
 
 
 def save_adapter(folder):
@@ -75,7 +73,7 @@ def comparable(value):
     if hasattr(value, "model_dump"):
         return comparable(value.model_dump(warnings=False))
     if isinstance(value, dict):
-        return {name: comparable(each) for name, each in value.items() if name not in OF_ONE_ANSWER | OF_THE_CACHE}
+        return {name: comparable(each) for name, each in value.items() if name not in OF_ONE_ANSWER}
     if isinstance(value, list | openai.Stream | anthropic.Stream):
         return [comparable(each) for each in value]
     return pytest.approx(value, abs=1e-2) if isinstance(value, float) else value
@@ -155,6 +153,7 @@ def test_probes_measure_the_link_and_are_no_requests(servers, front):
     def links():
         return [link for worker in json.loads(front.get("/workers")) for link in worker["links"]]
 
+    assert {worker["layers"] for worker in json.loads(front.get("/workers"))} == {COMMON["num_hidden_layers"]}
     chat()(front.url)
     eventually(lambda: all(map(holds_no_block, servers)))
     before = [server.metric("request_success_total") for server in servers]

@@ -31,6 +31,8 @@ use serde_json::Value;
 pub use url::Url;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
+/// A host that has lost power or its network closes no connection.
+const HOST_GONE_AFTER: Duration = Duration::from_secs(30);
 /// vLLM closes a connection that has idled for 5 s, and a request that is sent just then is lost.
 const KEEP_IDLE_FOR: Duration = Duration::from_secs(3);
 /// The longest answer that is read whole, and the longest event of a stream.
@@ -84,6 +86,9 @@ impl Client {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
+        tcp.set_keepalive(Some(CONNECT_WITHIN));
+        tcp.set_keepalive_interval(Some(CONNECT_WITHIN));
+        tcp.set_tcp_user_timeout(Some(HOST_GONE_AFTER));
         tcp.set_connect_timeout(Some(CONNECT_WITHIN));
         let name = FixedServerNameResolver::new(url.server_name()?);
         let tls = HttpsConnectorBuilder::new().with_tls_config(TLS.clone()).https_or_http();

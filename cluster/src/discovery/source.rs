@@ -54,6 +54,9 @@ impl<M: Member> Source<M> {
             }
             Self::File(path) => {
                 let mut settled = read(&path)?;
+                if settled.is_empty() {
+                    output::progress(&format!("The list {} names nobody yet", path.display()));
+                }
                 publish(settled.clone());
                 let mut last = settled.clone();
                 // A file that is being written may look empty or short, so a list counts once it has been read twice.

@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use kvfabric_command::{
     failure::{Failure, Result},
     flags::{count, name, seconds},
-    output,
+    log, output,
 };
 use kvfabric_scheduler::Slo;
 
@@ -134,7 +134,7 @@ impl RouterFlags {
 
     pub fn choose_log(&self) {
         if self.log == LogForm::Json {
-            output::log_as_json();
+            log::use_json();
         }
     }
 

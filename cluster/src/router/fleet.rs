@@ -91,6 +91,10 @@ impl Fleet {
         self.state.lock().is_closed = true;
     }
 
+    pub(super) fn is_closed(&self) -> bool {
+        self.state.lock().is_closed
+    }
+
     /// Whether a request could be placed.
     pub(super) fn is_ready(&self) -> bool {
         let mut state = self.state.lock();

@@ -20,6 +20,7 @@ pub use args::{Args, Listeners, Policy, RouterFlags};
 use kvfabric_command::{
     failure::{Failure, Result},
     flags::DEFAULT_MODEL,
+    log,
     output::{self, Output},
 };
 use kvfabric_engine::Checkpoint;
@@ -106,6 +107,7 @@ impl Router {
         output: Output,
     ) -> Result<()> {
         crate::allow_all_files();
+        log::detach()?;
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.max_blocking_threads(BLOCKING_THREADS).enable_all().build()?;
         let served = runtime.block_on(async {
@@ -135,6 +137,7 @@ impl Router {
             served
         });
         runtime.shutdown_background();
+        log::flush();
         served
     }
 

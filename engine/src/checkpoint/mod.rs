@@ -20,8 +20,13 @@ pub(crate) use weights::Tensor;
 use crate::{Config, Error, Result};
 
 const CONFIG: &str = "config.json";
-const SMALL_FILES: [&str; 4] =
-    ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
+const SMALL_FILES: [&str; 5] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+];
 
 /// A model whose configuration has been read and found to be supported.
 ///

@@ -188,6 +188,7 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
             "ranks": [rank.addresses for rank in self.ranks],
             "siblings": self.offers.offers_every_prompt,
             "token_bytes": sum(rank.token_bytes for rank in self.ranks),
+            "layers": sum(len(group.specs) for group in self.groups),
             "pool_tokens": round(pool_tokens),
             "chunk_tokens": self._vllm_config.scheduler_config.max_num_batched_tokens,
             "links": [{"to": to} | asdict(link) for links in self.links.values() for to, link in links.items()],

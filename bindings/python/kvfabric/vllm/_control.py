@@ -52,13 +52,15 @@ class ControlServer:
     def __init__(self, settings: Settings, engine: Engine, cache: Callable[[], Cache | None]) -> None:
         self.engine = engine
         self.cache = cache
-        self.has_fixed_port = settings.control_port != 0
         self.ranks: list[Any] | None = None
         self.probes = 0
         listener = listen(settings.host, settings.control_port and settings.control_port + engine.port_offset)
         self.port = listener.getsockname()[1]
+        outer_port = settings.advertise_control_port and settings.advertise_control_port + engine.port_offset
+        # Only from a fixed port do those of the other engines follow.
+        self.fixed_port = (outer_port or self.port) if settings.control_port else None
         self.control = Control(
-            address=with_port(settings.advertised_host, self.port),
+            address=with_port(settings.advertised_host, outer_port or self.port),
             inner_address=with_port(ANY_HOST.get(settings.host, settings.host), self.port),
             token=secrets.token_hex(16),
         )
@@ -104,7 +106,7 @@ class ControlServer:
     def query(self) -> dict[str, Any]:
         if self.ranks is None:
             raise Refusal(503, "the engine is still starting")
-        return _bootstrap.listing(self.engine, self.ranks, self.port if self.has_fixed_port else None)
+        return _bootstrap.listing(self.engine, self.ranks, self.fixed_port)
 
     async def probe(self, body: object) -> dict[str, Any]:
         try:

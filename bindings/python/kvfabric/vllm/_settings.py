@@ -14,6 +14,8 @@ OWN: dict[str, type] = {
     "host": str,
     "port": int,
     "control_port": int,
+    "advertise_port": int,
+    "advertise_control_port": int,
     "model": str,
     "draft_model": str,
     "layerwise": bool,
@@ -56,6 +58,8 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 0
     control_port: int = 0
+    advertise_port: int = 0
+    advertise_control_port: int = 0
     model: str = ""
     draft_model: str = ""
     layerwise: bool = True
@@ -87,8 +91,11 @@ class Settings:
             )
         if "]:" in advertised or advertised.count(":") == 1:
             raise ArgumentError(
-                f"the connector's advertise is {advertised!r}, but each rank has its own port; give a host"
+                f"the connector's advertise is {advertised!r}; give a host, and the first rank's port as advertise_port"
             )
+        for name in ("port", "control_port"):
+            if getattr(settings, f"advertise_{name}") and not getattr(settings, name):
+                raise ArgumentError(f"the connector's advertise_{name} needs a fixed port behind it; give it {name}")
         return settings
 
     def value(self, name: str) -> Any:
@@ -101,11 +108,12 @@ class Settings:
         for name in ("tcp_port", "advertise_tcp_port"):
             if str(first := self.value(name)).isdecimal():
                 network[name] = int(first) + number
-        return replace(self, port=self.port and self.port + number, network=network)
+        outer = self.advertise_port and self.advertise_port + number
+        return replace(self, port=self.port and self.port + number, advertise_port=outer, network=network)
 
     def for_device(self, number: int) -> "Settings":
         """A worker's second fabric only dials, so any port will do."""
-        return self if number == 0 else replace(self, port=0)
+        return self if number == 0 else replace(self, port=0, advertise_port=0)
 
     @property
     def advertised_host(self) -> str:
@@ -113,7 +121,8 @@ class Settings:
 
     @property
     def of_fabric(self) -> dict[str, Any]:
-        return self.network | {"listen": with_port(self.host, self.port)}
+        outer = {"advertise": with_port(self.advertised_host, self.advertise_port)} if self.advertise_port else {}
+        return self.network | {"listen": with_port(self.host, self.port)} | outer
 
 
 def with_port(host: str, port: int) -> str:

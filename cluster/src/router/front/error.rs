@@ -1,7 +1,7 @@
 //! Errors in the form that OpenAI's clients expect.
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::Request,
     http::{StatusCode, header},
     response::{IntoResponse, Response},
@@ -10,6 +10,10 @@ use kvfabric_scheduler::Unplaced;
 use serde_json::{Value, json};
 
 pub(in crate::router) type Result<T, E = ApiError> = std::result::Result<T, E>;
+
+/// The message of the router's own error, which goes with the response for the log's sake.
+#[derive(Clone)]
+pub(super) struct Told(pub(super) String);
 
 #[derive(Debug)]
 pub(in crate::router) struct ApiError {
@@ -64,7 +68,13 @@ impl ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let again = matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
-        (self.status, again.then_some([(header::RETRY_AFTER, "1")]), Json(self.body())).into_response()
+        (
+            self.status,
+            again.then_some([(header::RETRY_AFTER, "1")]),
+            Extension(Told(self.message.clone())),
+            Json(self.body()),
+        )
+            .into_response()
     }
 }
 

@@ -11,7 +11,7 @@ use std::{net::TcpListener, sync::Arc};
 
 use axum::{
     extract::{Request, State},
-    http::{HeaderMap, StatusCode, header},
+    http::{HeaderMap, Method, StatusCode, header},
     middleware::{self, Next},
     response::{IntoResponse, Response},
     routing::get,
@@ -71,7 +71,7 @@ async fn guard(State(router): Shared, mut request: Request, next: Next) -> Respo
     let visit = Visit::begin(&request);
     request.extensions_mut().insert(visit.clone());
     let mut response = match &router.flags.api_key {
-        Some(key) if !shows(request.headers(), key) => {
+        Some(key) if !shows(request.headers(), key) && !is_preflight(&request) => {
             let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
             ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message).into_response()
         }
@@ -82,6 +82,12 @@ async fn guard(State(router): Shared, mut request: Request, next: Next) -> Respo
     }
     visit.answer(&mut response);
     hold(response, visit)
+}
+
+/// A browser asks this way whether it may call, and never with a key.
+fn is_preflight(request: &Request) -> bool {
+    let has = |name| request.headers().contains_key(name);
+    request.method() == Method::OPTIONS && has(header::ORIGIN) && has(header::ACCESS_CONTROL_REQUEST_METHOD)
 }
 
 /// OpenAI's clients send the key as a bearer token, and Anthropic's in a header of its own.

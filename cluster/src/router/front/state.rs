@@ -22,6 +22,7 @@ use crate::router::{
 pub(super) async fn health(State(router): Shared) -> (StatusCode, Json<Value>) {
     match router.fleet.is_ready() {
         true => (StatusCode::OK, Json(json!({ "status": "ready" }))),
+        false if router.fleet.is_closed() => (StatusCode::SERVICE_UNAVAILABLE, Json(json!({ "status": "stopping" }))),
         false => (StatusCode::SERVICE_UNAVAILABLE, Json(json!({ "status": "waiting for workers" }))),
     }
 }

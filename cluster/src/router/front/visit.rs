@@ -1,16 +1,17 @@
 //! A request's id, and its line in the log.
 
-use std::{sync::Arc, time::Instant};
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use axum::{
     extract::Request,
     http::{HeaderName, HeaderValue, Method},
     response::Response,
 };
-use kvfabric_command::output;
+use kvfabric_command::log;
 use parking_lot::Mutex;
 use serde_json::json;
 
+use super::error::Told;
 use crate::router::record::{Record, ms};
 
 pub(in crate::router) const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -20,6 +21,8 @@ const MAX_ID_BYTES: usize = 128;
 /// One request, from its head until its answer has left. The line is written when the last clone is dropped.
 pub(in crate::router) struct Visit {
     pub(in crate::router) id: String,
+    /// Whether the client chose it.
+    pub(in crate::router) id_is_given: bool,
     method: Method,
     path: String,
     trace: Option<String>,
@@ -32,6 +35,8 @@ struct Outcome {
     /// None if the client left before it.
     status: Option<u16>,
     record: Option<Arc<Record>>,
+    /// The one that answered a request with no record.
+    server: Option<SocketAddr>,
     error: Option<String>,
 }
 
@@ -43,6 +48,7 @@ impl Visit {
         let given = header(REQUEST_ID.as_str()).filter(|id| (1..=MAX_ID_BYTES).contains(&id.len())).filter(is_plain);
         Arc::new(Self {
             id: given.map_or_else(|| format!("{:032x}", fastrand::u128(..)), str::to_owned),
+            id_is_given: given.is_some(),
             method: request.method().clone(),
             path: format!("{:.200}", request.uri().path()),
             trace: header("traceparent").map(|trace| format!("{trace:.128}")),
@@ -56,7 +62,10 @@ impl Visit {
     }
 
     pub(super) fn answer(&self, response: &mut Response) {
-        self.outcome.lock().status = Some(response.status().as_u16());
+        let mut outcome = self.outcome.lock();
+        outcome.status = Some(response.status().as_u16());
+        let told = response.extensions_mut().remove::<Told>();
+        outcome.error = outcome.error.take().or(told.map(|told| told.0));
         response.headers_mut().insert(REQUEST_ID, self.header());
     }
 
@@ -64,10 +73,14 @@ impl Visit {
         self.outcome.lock().record = Some(record);
     }
 
+    pub(in crate::router) fn passed_to(&self, server: SocketAddr) {
+        self.outcome.lock().server = Some(server);
+    }
+
     /// Logs what the client is not told, since it names a server.
     pub(in crate::router) fn fail(&self, cause: String) {
-        if !output::logs_json() {
-            output::progress(&format!("Request {}: {cause}", self.id));
+        if !log::is_json() {
+            log::say(&format!("Request {}: {cause}", self.id));
         }
         self.outcome.lock().error = Some(cause);
     }
@@ -75,11 +88,11 @@ impl Visit {
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        if !output::logs_json() || self.path == "/metrics" {
+        if !log::is_json() || self.path == "/metrics" {
             return;
         }
         let outcome = self.outcome.get_mut();
-        output::log(json!({
+        log::record(json!({
             "message": "request",
             "request_id": self.id,
             "traceparent": self.trace,
@@ -87,6 +100,7 @@ impl Drop for Visit {
             "path": self.path,
             "status": outcome.status,
             "duration_ms": ms(self.began.elapsed().as_secs_f64()),
+            "server": outcome.server,
             "error": outcome.error,
             "handoff_id": outcome.record.as_ref().and_then(|record| record.names.handoff.as_ref()),
             "kvfabric": outcome.record.as_ref().map(|record| record.summary()),

@@ -14,7 +14,7 @@ use super::{
     document::Document,
     engine::Ticket,
     forward::Order,
-    prefill::Prefill,
+    prefill::{Ended, Prefill},
 };
 use crate::{
     messages::{Arrival, Prefilled},
@@ -41,9 +41,11 @@ pub(super) struct Account {
     /// On the engine that answers.
     ticket: Option<Ticket>,
     prefill: Option<Prefill>,
+    has_awaited_prefill: bool,
     prefilled: Option<Prefilled>,
     last_token: Option<Instant>,
     usage: Usage,
+    usage_of_prefill: Value,
     estimated_tokens: usize,
     text_bytes: Option<usize>,
     keys: Vec<u64>,
@@ -64,9 +66,11 @@ impl Account {
             names: Names::new(&order.visit.id, &order.visit.id),
             ticket: None,
             prefill: None,
+            has_awaited_prefill: false,
             prefilled: None,
             last_token: None,
             usage: Usage::default(),
+            usage_of_prefill: Value::Null,
             estimated_tokens: order.prompt.tokens,
             text_bytes: order.prompt.text_bytes,
             keys: order.prompt.keys.clone(),
@@ -81,6 +85,7 @@ impl Account {
         self.attempts += 1;
         self.clocks.placed = Instant::now();
         self.prefilled = None;
+        self.usage_of_prefill = Value::Null;
         self.names.handoff = None;
         self.proxy.router.metrics.retries.inc();
         self.proxy.router.records.put(self.record());
@@ -91,9 +96,10 @@ impl Account {
         self.names.handoff.insert(format!("{}.{:016x}", self.visit.id, fastrand::u64(..))).clone()
     }
 
-    pub(super) fn prefilled(&mut self, (times, usage): (Prefilled, Usage)) {
+    pub(super) fn prefilled(&mut self, Ended { times, usage }: Ended) {
         self.prefilled = Some(times);
-        self.usage.prompt = self.usage.prompt.or(usage.prompt);
+        self.usage.prompt = self.usage.prompt.or(Usage::of(&usage).prompt);
+        self.usage_of_prefill = usage;
     }
 
     /// `prefill` is the call to the prefill server, if that has not ended.
@@ -106,8 +112,9 @@ impl Account {
         self.ticket.as_ref().expect("an answer has begun")
     }
 
-    pub(super) fn first_token(&mut self, at: Instant) {
-        let at = at.max(self.clocks.placed);
+    /// None if only the whole answer has been seen, whose time says nothing of prefill's.
+    pub(super) fn first_token(&mut self, known: Option<Instant>) {
+        let at = known.unwrap_or_else(Instant::now).max(self.clocks.placed);
         self.clocks.first_token = Some(at);
         let mut step = None;
         if self.names.handoff.is_none() {
@@ -115,7 +122,7 @@ impl Account {
             let cached = self.usage.cached.unwrap_or(self.placement.decision.chosen.cached).min(tokens);
             let prefill = (at - self.clocks.placed).as_secs_f64();
             self.prefilled = Some(Prefilled { prefill, cached, ..Prefilled::default() });
-            step = Some((Step::default().with_chunk(cached, tokens - cached), prefill));
+            step = known.map(|_| (Step::default().with_chunk(cached, tokens - cached), prefill));
         }
         let keys = std::mem::take(&mut self.keys);
         let Ticket { engine, id, .. } = self.ticket();
@@ -135,7 +142,7 @@ impl Account {
     pub(super) fn read(&mut self, answer: &Document) {
         let inner = api::inner(answer);
         let answer = inner.as_ref().unwrap_or(answer);
-        self.usage.read(answer);
+        self.usage.read(&answer.get("usage").unwrap_or_default());
         let id = answer.get::<String>("id").map(|id| format!("{id:.256}"));
         if let Some(id) = id.filter(|id| *id != self.names.response) {
             if self.api == Api::Responses {
@@ -145,16 +152,29 @@ impl Account {
         }
     }
 
+    pub(super) async fn correct_usage(&mut self, answer: &mut Document) {
+        self.await_prefill().await;
+        api::edit_answer(answer, |answer| api::correct_usage(answer, &self.usage_of_prefill));
+    }
+
     /// The field `kvfabric` of the answer.
     pub(super) async fn summary(&mut self) -> Value {
-        if let Some(mut prefill) = self.prefill.take()
-            && let Ok(Ok(Ok(prefilled))) = tokio::time::timeout(TIMES_WITHIN, &mut prefill.ended).await
-        {
-            self.prefilled(prefilled);
-        }
+        self.await_prefill().await;
         let record = self.record();
         self.proxy.router.records.put(record.clone());
         record.summary()
+    }
+
+    /// It waits only once. The call goes on, since a list's later prompts may still be computed.
+    async fn await_prefill(&mut self) {
+        let Some(prefill) = &mut self.prefill else { return };
+        let patience = if self.has_awaited_prefill { Duration::ZERO } else { TIMES_WITHIN };
+        self.has_awaited_prefill = true;
+        let Ok(ended) = tokio::time::timeout(patience, &mut prefill.ended).await else { return };
+        self.prefill = None;
+        if let Ok(Ok(ended)) = ended {
+            self.prefilled(ended);
+        }
     }
 
     fn record(&self) -> Arc<Record> {

@@ -24,6 +24,15 @@ pub(super) struct Usage {
     pub(super) cached: Option<usize>,
 }
 
+/// The fields of `usage` that depend on the prefix cache.
+const CACHE_COUNTS: [&str; 5] = [
+    "prompt_tokens_details",
+    "input_tokens_details",
+    "input_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+];
+
 static FINISH_REASON: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""finish_reason":"#));
 static USAGE: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""usage":"#));
 static ERROR: LazyLock<Finder> = LazyLock::new(|| Finder::new(r#""error":"#));
@@ -63,6 +72,16 @@ impl Api {
         self.limit_fields().iter().find_map(|name| request.get(name))
     }
 
+    /// Whether vLLM would load no KV for it, but compute the prompt on the decode server anyway.
+    pub(super) fn loads_nothing(self, request: &Document) -> bool {
+        let is_on = |name| request.get(name) == Some(true);
+        let scores_prompt = is_on("echo") && request.raw("logprobs").is_some_and(|logprobs| logprobs != "false");
+        let is_given = |name| request.raw(name).is_some();
+        let has_those =
+            scores_prompt || is_on("use_beam_search") || is_given("prompt_logprobs") || is_given("prompt_embeds");
+        has_those && matches!(self, Self::Completions | Self::Chat)
+    }
+
     /// The same prompt, for one token that nobody reads.
     pub(super) fn for_prefill(self, request: &Document) -> Document {
         let mut request = request.clone();
@@ -76,11 +95,15 @@ impl Api {
         request
     }
 
-    /// Whether these events show that the prompt has been computed. Only one API sends any before that.
+    /// Whether these events show that the prompt has been computed. vLLM sends some even if its KV could not be loaded.
     pub(super) fn has_output(self, events: &[u8]) -> bool {
-        let mut data = events.split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"data:"));
-        let is_early = |line: &[u8]| has_any(line, &[r#""response.created""#, r#""response.in_progress""#]);
-        data.any(|line| self != Self::Responses || !is_early(line))
+        let early: &[&str] = match self {
+            Self::Completions => &[],
+            Self::Chat => &[r#""delta":{"role":"assistant","content":""}"#],
+            Self::Responses => &[r#""response.created""#, r#""response.in_progress""#],
+            Self::Messages => &[r#""message_start""#],
+        };
+        data_of(events).any(|data| !has_any(data, early))
     }
 
     /// Whether these events may end an answer. Quotes in a model's text are escaped, so that text never matches.
@@ -97,8 +120,29 @@ pub(super) fn has_usage(events: &[u8]) -> bool {
     has_field(events, &USAGE, b'{')
 }
 
+/// A tool's schema may have a field of that name too, further down.
 pub(super) fn has_error(events: &[u8]) -> bool {
-    has_field(events, &ERROR, b'{')
+    let is_error = |data| serde_json::from_slice::<Value>(data).is_ok_and(|event| event["error"].is_object());
+    has_field(events, &ERROR, b'{') && data_of(events).any(is_error)
+}
+
+/// What each event says.
+pub(super) fn data_of(events: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut start = 0;
+    let ends = memchr::memchr_iter(b'\n', events).chain([events.len()]);
+    let lines = ends.map(move |end| &events[std::mem::replace(&mut start, end + 1)..end]);
+    lines.filter_map(|line| line.strip_prefix(b"data:")).map(<[u8]>::trim_ascii)
+}
+
+/// Edits the answer's own fields, wherever in an event they are.
+pub(super) fn edit_answer(event: &mut Document, edit: impl Fn(&mut Document)) {
+    for name in ["response", "message"] {
+        if let Some(mut inner) = event.raw(name).and_then(|inner| Document::parse(inner).ok()) {
+            edit(&mut inner);
+            event.set_raw(name, inner.to_bytes());
+        }
+    }
+    edit(event);
 }
 
 /// Whether the field stands somewhere with a value that starts with `first`, as opposed to null.
@@ -115,9 +159,26 @@ pub(super) fn inner(event: &Document) -> Option<Document> {
     Document::parse(event.raw("response").or(event.raw("message"))?).ok()
 }
 
+/// A decode server counts the tokens that it loaded as cached, which a client may be billed by. So those counts are taken
+/// from the prefill server's `usage`.
+pub(super) fn correct_usage(answer: &mut Document, of_prefill: &Value) {
+    let Some(mut usage) = answer.raw("usage").and_then(|usage| Document::parse(usage).ok()) else { return };
+    for name in CACHE_COUNTS {
+        if let Some(count) = of_prefill.get(name).filter(|_| usage.raw(name).is_some()) {
+            usage.set(name, count);
+        }
+    }
+    answer.set_raw("usage", usage.to_bytes());
+}
+
 impl Usage {
-    pub(super) fn read(&mut self, answer: &Document) {
-        let Some(usage) = answer.get::<Value>("usage") else { return };
+    pub(super) fn of(usage: &Value) -> Self {
+        let mut counts = Self::default();
+        counts.read(usage);
+        counts
+    }
+
+    pub(super) fn read(&mut self, usage: &Value) {
         let count =
             |paths: &[&str]| paths.iter().find_map(|path| Some(usage.pointer(path)?.as_u64()?.min(1 << 30) as usize));
         // Anthropic counts these apart from the other tokens of the prompt.
@@ -127,5 +188,26 @@ impl Usage {
         self.prompt = count(&["/prompt_tokens", "/input_tokens"]).map(|tokens| tokens + apart).or(self.prompt);
         self.answer = count(&["/completion_tokens", "/output_tokens"]).or(self.answer);
         self.cached = cached.or(read_apart).or(self.cached);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_event_s_own_error_counts() {
+        assert!(has_error(b"event: error\r\ndata: {\"error\": {\"code\": 500}}\r\n\r\n"));
+        assert!(!has_error(
+            br#"data: {"response":{"error":null,"tools":[{"properties":{"error":{"type":"string"}}}]}}"#
+        ));
+    }
+
+    #[test]
+    fn what_vllm_sends_before_a_failed_load_is_no_output() {
+        let role = br#"data: {"choices":[{"index":0,"delta":{"role":"assistant","content":""},"finish_reason":null}]}"#;
+        assert!(!Api::Chat.has_output(role));
+        assert!(Api::Chat.has_output(&[role, &b"\n\ndata: {\"error\":{}}\n\n"[..]].concat()));
+        assert!(!Api::Messages.has_output(b"event: message_start\ndata: {\"type\":\"message_start\"}\n\n: ping\n"));
     }
 }

@@ -15,6 +15,7 @@ use serde_json::json;
 use super::{
     Proxy,
     account::Account,
+    engine::Engine,
     forward::Order,
     ledger::Job,
     pass,
@@ -133,18 +134,35 @@ pub(super) async fn make(proxy: &Arc<Proxy>, order: &Order, account: &mut Accoun
         prefill = None;
     };
 
-    let handoff_failed =
-        |why: &str| Outcome::HandoffFailed(pass::failed(&order.visit, &decode.server, &Fault::new(why)));
+    let has_served = match &opened {
+        Ok(Opened::Begun(begun)) => !begun.is_error(),
+        Ok(Opened::Refused(refusal)) => !refusal.status().is_server_error(),
+        Ok(Opened::BrokeOff(_)) | Err(_) => false,
+    };
+    // A hand-off's failure may be the other server's.
+    if has_served || from == to || opened.is_err() {
+        proxy.judge(&decode, has_served);
+    }
+    let failed = |fault: &Fault| pass::failed(&order.visit, &decode.server, fault);
+    // A vLLM that is shutting down says that it is healthy, and answers with 500.
+    let another_may_do = || {
+        let is_another = |engine: &Arc<Engine>| engine.server.address != decode.server.address;
+        account.attempts <= 2 && proxy.open_servers().iter().any(is_another)
+    };
+    let began_with_error = || failed(&Fault::new("its answer began with an error"));
     Ok(match opened {
-        Err(fault) => Outcome::Unavailable(to, pass::failed(&order.visit, &decode.server, &fault).into_response()),
-        Ok(Opened::Refused(refusal)) if refusal.status() == StatusCode::SERVICE_UNAVAILABLE => {
-            Outcome::Unavailable(to, refusal)
+        Ok(Opened::BrokeOff(fault)) if from != to => Outcome::HandoffFailed(failed(&fault)),
+        Ok(Opened::BrokeOff(fault)) | Err(fault) => Outcome::Unavailable(to, failed(&fault).into_response()),
+        Ok(Opened::Refused(refusal)) => match refusal.status().as_u16() {
+            503 => Outcome::Unavailable(to, refusal),
+            status @ 500.. if from != to => Outcome::HandoffFailed(failed(&Fault::new(format!("status {status}")))),
+            500.. if another_may_do() => Outcome::Unavailable(to, refusal),
+            _ => Outcome::Refused(refusal),
+        },
+        Ok(Opened::Begun(begun)) if begun.is_error() && from != to => Outcome::HandoffFailed(began_with_error()),
+        Ok(Opened::Begun(begun)) if begun.is_error() && another_may_do() => {
+            Outcome::Unavailable(to, began_with_error().into_response())
         }
-        Ok(Opened::Refused(refusal)) if refusal.status().is_server_error() && from != to => {
-            handoff_failed("its load ended in an error")
-        }
-        Ok(Opened::Refused(refusal)) => Outcome::Refused(refusal),
-        Ok(Opened::Begun(begun)) if begun.is_error() && from != to => handoff_failed("its stream began with an error"),
         Ok(Opened::Begun(begun)) => {
             account.answered(ticket, prefill.map(|(call, _)| call));
             Outcome::Answer(begun)

@@ -75,8 +75,7 @@ impl Attendant {
 
     /// Fails if the server did not join.
     async fn attend(&mut self) -> Result<()> {
-        let key = std::env::var("VLLM_API_KEY").ok().filter(|key| !key.is_empty());
-        let client = Client::new(self.url.clone(), key.as_deref())?;
+        let client = Client::new(self.url.clone(), super::server_key().as_deref())?;
         let within = |_| Fault::new("it does not answer");
         timeout(LOST_AFTER * self.proxy.patience, check_health(&client)).await.map_err(within)??;
         let engines = timeout(self.proxy.router.flags.timeout.max(LOST_AFTER * self.proxy.patience), self.meet(client));
@@ -93,6 +92,9 @@ impl Attendant {
             Err(fault) => fault.message.clone(),
         };
         // Its requests hold their own connections, and end by themselves.
+        if server.is_open() {
+            server.health.send_replace(Health::Draining);
+        }
         for engine in &engines {
             self.proxy.router.fleet.leave(engine.id, &why);
             self.proxy.engines.write().remove(&engine.id);
@@ -151,6 +153,7 @@ impl Attendant {
                 Ok(()) if engines.iter().any(|engine| engine.has_restarted.load(Relaxed)) => {
                     return "it has restarted".into();
                 }
+                Ok(()) if std::time::Instant::now() < *server.aside_until.lock() => {}
                 Ok(()) if self.lists.contains(&self.url) => {
                     self.set(server, engines, Health::Open, "takes requests again")
                 }

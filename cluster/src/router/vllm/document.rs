@@ -38,7 +38,11 @@ impl Document {
     }
 
     pub(super) fn set(&mut self, name: &str, value: impl Serialize) {
-        self.0.insert(name.into(), serde_json::to_vec(&value).expect("the router's values are JSON").into());
+        self.set_raw(name, serde_json::to_vec(&value).expect("the router's values are JSON").into());
+    }
+
+    pub(super) fn set_raw(&mut self, name: &str, json: Bytes) {
+        self.0.insert(name.into(), json);
     }
 
     /// Says whether it was there.

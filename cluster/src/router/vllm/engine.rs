@@ -72,7 +72,7 @@ impl Engine {
             role,
             server,
             rank,
-            is_first: rank.is_none_or(|rank| rank == description.dp_first),
+            is_first: rank.is_none_or(|rank| rank == 0),
             has_restarted: AtomicBool::new(false),
             ledger: Mutex::new(Ledger::new(fit, description.chunk_tokens.max(1), pages)),
             description,

@@ -80,10 +80,13 @@ impl Order {
         let malformed = |why| ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body {why}"));
         let mut body = Document::from_client(body).map_err(malformed)?;
         head.declare_json();
+        if !visit.id_is_given && body.raw("request_id").is_some() {
+            head.drop_id();
+        }
 
         let no_name = || ApiError::invalid("slo", "slo must be the name of a class");
         let class = body.raw("slo").map(|_| body.get::<String>("slo").ok_or_else(no_name)).transpose()?;
-        let class = class.or_else(|| head.text("x-slo"));
+        let class = class.or_else(|| head.text("x-slo").filter(|name| !name.is_empty()));
         let flags = &proxy.router.flags;
         let slo =
             flags.class(class.as_ref().unwrap_or(&flags.default_slo)).map_err(|why| ApiError::invalid("slo", why))?;
@@ -162,7 +165,7 @@ fn scope(proxy: &Proxy, body: &Document) -> u64 {
 }
 
 async fn serve(proxy: &Arc<Proxy>, order: &Order) -> Result<Response> {
-    if order.is_stateful() {
+    if order.is_stateful() || order.api.loads_nothing(&order.body) {
         return serve_unplaced(proxy, order).await;
     }
     let read = Instant::now();

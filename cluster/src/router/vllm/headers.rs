@@ -57,6 +57,11 @@ impl Head {
         self.0.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     }
 
+    /// vLLM prefers the header to an id in the body.
+    pub(super) fn drop_id(&mut self) {
+        self.0.headers.remove(REQUEST_ID);
+    }
+
     pub(super) fn with(&self, body: Bytes) -> Request<Bytes> {
         let mut request = Request::new(body);
         *request.method_mut() = self.0.method.clone();

@@ -100,7 +100,8 @@ async fn measure(proxy: Arc<Proxy>, engine: Arc<Engine>, other: Arc<Engine>, byt
             format!("is measured only by requests, since it cannot be probed: {}", fault.message)
         }
     };
-    if !news.is_empty() && news != entry.said {
+    if news != entry.said {
+        let news = if news.is_empty() { "is up" } else { &news };
         output::progress(&format!("The link from {} to {} {news}", engine.server.address, other.server.address));
     }
     entry.said = news;

@@ -24,7 +24,7 @@ mod server;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -34,10 +34,13 @@ use axum::{
     routing::{get, post},
 };
 use engine::Engine;
-use kvfabric_command::{failure::Result, output::Output};
+use kvfabric_command::{
+    failure::Result,
+    output::{self, Output},
+};
 use kvfabric_scheduler::{Role, WorkerId};
 use parking_lot::{Mutex, RwLock};
-use server::Server;
+use server::{Health, Server};
 
 use super::{Listeners, Router, RouterFlags, front::error::ApiError};
 use crate::{client::Url, discovery::Lists};
@@ -46,6 +49,8 @@ use crate::{client::Url, discovery::Lists};
 const MAX_BODY_BYTES: usize = 32 << 20;
 /// The servers' blocks may differ, so the router counts in pages of its own.
 const PAGE_TOKENS: usize = 16;
+const FAILURES_IN_A_ROW: usize = 3;
+const ASIDE_FOR: Duration = Duration::from_secs(5);
 const RESPONSES_REMEMBERED: usize = 65_536;
 
 pub(super) struct Proxy {
@@ -88,6 +93,9 @@ impl Proxy {
         decode: Lists<Url>,
         output: Output,
     ) -> Result<()> {
+        if server_key().is_some() && self.router.flags.api_key.is_none() {
+            output::progress("Clients need no key, since the router sends VLLM_API_KEY for them and has no --api-key");
+        }
         let proxy = Arc::new(self);
         let mut routes = axum::Router::new()
             .route("/v1/models", get(pass::models).fallback(pass::any))
@@ -144,6 +152,23 @@ impl Proxy {
         open
     }
 
+    /// A server that fails at once looks idle, and would draw most requests. So it is set aside, unless it is the last.
+    fn judge(&self, engine: &Engine, has_served: bool) {
+        let server = &engine.server;
+        if has_served {
+            return server.failures.store(0, Relaxed);
+        }
+        let failures = server.failures.fetch_add(1, Relaxed) + 1;
+        let stands_in = |other: &Arc<Engine>| other.role == engine.role && other.server.address != server.address;
+        if failures < FAILURES_IN_A_ROW || !server.is_open() || !self.open_servers().iter().any(stands_in) {
+            return;
+        }
+        *server.aside_until.lock() = Instant::now() + ASIDE_FOR;
+        server.health.send_replace(Health::Draining);
+        engine.report_now(&self.router);
+        output::progress(&format!("The server at {} is set aside, after {failures} failures in a row", server.address));
+    }
+
     fn remember_owner(&self, response: &str, engine: WorkerId) {
         let owners = &mut *self.owners.lock();
         if owners.by_response.insert(response.into(), engine).is_none() {
@@ -160,4 +185,9 @@ impl Proxy {
         let id = *self.owners.lock().by_response.get(response)?;
         self.engine(id)
     }
+}
+
+/// What the router shows to the servers.
+fn server_key() -> Option<String> {
+    std::env::var("VLLM_API_KEY").ok().filter(|key| !key.is_empty())
 }

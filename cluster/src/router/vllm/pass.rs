@@ -96,17 +96,23 @@ pub(super) async fn to_one(
     body: Bytes,
     visit: &Visit,
 ) -> Result<Response> {
-    let mut failure = ApiError::from(Unplaced::NoWorker);
+    let mut outcome = Err(Unplaced::NoWorker.into());
     // A lone server is tried twice, since a pooled connection may have been closed just as it was used.
-    for engine in engines.iter().cycle().take(MAX_ATTEMPTS.min(engines.len() + 1)) {
+    for (tried, engine) in engines.iter().cycle().take(MAX_ATTEMPTS.min(engines.len() + 1)).enumerate() {
         let server = &engine.server;
         let ask = async { as_it_is(server.client.send(head.with(body.clone())).await?, server).await };
-        match proxy.while_progressing(server, server.unless_lost(ask)).await? {
-            Ok(response) => return Ok(response),
-            Err(fault) => failure = failed(visit, server, &fault),
+        visit.passed_to(server.address);
+        outcome = proxy
+            .while_progressing(server, server.unless_lost(ask))
+            .await?
+            .map_err(|fault| failed(visit, server, &fault));
+        let another_may_do =
+            |answer: &Response| matches!(answer.status().as_u16(), 500 | 503) && tried + 1 < engines.len();
+        if outcome.as_ref().is_ok_and(|answer| !another_may_do(answer)) {
+            break;
         }
     }
-    Err(failure)
+    outcome
 }
 
 /// Gives the first refusal, or else any server's answer.

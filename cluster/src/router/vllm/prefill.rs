@@ -31,8 +31,14 @@ use crate::{
 
 /// It may end after the answer has begun. Dropping it aborts the call.
 pub(super) struct Prefill {
-    pub(super) ended: oneshot::Receiver<Result<(Prefilled, Usage), PrefillFault>>,
+    pub(super) ended: oneshot::Receiver<Result<Ended, PrefillFault>>,
     _call: Task,
+}
+
+pub(super) struct Ended {
+    pub(super) times: Prefilled,
+    /// As the server gave it.
+    pub(super) usage: Value,
 }
 
 pub(super) enum PrefillFault {
@@ -80,13 +86,15 @@ struct Call {
 }
 
 impl Call {
-    async fn make(self, request: Request<Bytes>) -> Result<(Prefilled, Usage), PrefillFault> {
+    async fn make(self, request: Request<Bytes>) -> Result<Ended, PrefillFault> {
         let engine = &self.ticket.engine;
         let ask = async {
             let (head, body) = engine.server.send(engine.rank, request).await?.into_parts();
             Ok((head.status, client::bytes(body).await?))
         };
-        let (status, answer) = engine.server.unless_lost(ask).await.map_err(PrefillFault::Unreachable)?;
+        let answered = engine.server.unless_lost(ask).await;
+        self.proxy.judge(engine, answered.as_ref().is_ok_and(|(status, _)| !status.is_server_error()));
+        let (status, answer) = answered.map_err(PrefillFault::Unreachable)?;
         let answer = match Document::parse(&answer) {
             Ok(answer) if status == StatusCode::OK => answer,
             _ if status.is_client_error() => {
@@ -97,13 +105,17 @@ impl Call {
         let params: Value = answer.get("kv_transfer_params").unwrap_or_default();
         let described = Description::of(&params).ok().filter(|_| params["do_remote_prefill"] == true);
         let described = described.ok_or_else(|| PrefillFault::Refused(Fault::new("a prefill server offered no KV")))?;
+        // vLLM 0.32 ignores the choice of an engine on one of its routes.
+        if described.dp_rank != engine.description.dp_rank {
+            return Err(PrefillFault::Refused(Fault::new("another engine than the chosen one computed the prompt")));
+        }
         if described.ranks != engine.description.ranks {
             engine.has_restarted.store(true, Relaxed);
             return Err(PrefillFault::Unreachable(Fault::new("it has restarted")));
         }
 
-        let mut usage = Usage::default();
-        usage.read(&answer);
+        let counted: Value = answer.get("usage").unwrap_or_default();
+        let usage = Usage::of(&counted);
         let tokens = usage.prompt.unwrap_or(self.tokens);
         let told = params["remote_prefill_cached_tokens"].as_u64().map(|cached| cached as usize);
         let cached = told.or(usage.cached).unwrap_or(0).min(tokens.saturating_sub(1));
@@ -116,6 +128,7 @@ impl Call {
         let queue = (self.placed.elapsed().as_secs_f64() - prefill).max(0.0);
         let bytes = (self.bytes as f64 * tokens as f64 / self.tokens as f64) as usize;
         // vLLM does not say when the KV landed, so all from here to the first token counts as the transfer.
-        Ok((Prefilled { queue, reserve: 0.0, prefill, exposed: Seconds::INFINITY, cached, bytes }, usage))
+        let times = Prefilled { queue, reserve: 0.0, prefill, exposed: Seconds::INFINITY, cached, bytes };
+        Ok(Ended { times, usage: counted })
     }
 }

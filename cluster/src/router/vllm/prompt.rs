@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use memchr::memmem;
 use serde::Deserialize;
 
 use super::{PAGE_TOKENS, Proxy, api::Api, document::Document, server::Server};
@@ -73,8 +74,10 @@ impl Prompt {
         }
         let mut text = Vec::new();
         let mut has_media = false;
-        for field in api.prompt_fields().iter().filter_map(|name| request.raw(name)) {
+        for (name, field) in api.prompt_fields().iter().filter_map(|name| Some((*name, request.raw(name)?))) {
             has_media |= append_without_media(&mut text, field);
+            // Media by address. This is the name of a field, since quotes in a text are escaped.
+            has_media |= name != "tools" && memmem::find(field, br#"url":"#).is_some();
         }
         let tokens = proxy.ruler.lock().tokens(text.len());
         let keys = chain(scope, text.chunks_exact(KEY_BYTES));

@@ -31,10 +31,15 @@ use crate::{
 /// The most of an answer, or of one event, that is held. A longer one passes without our field.
 const HELD_BYTES: usize = 4 << 20;
 
+/// How often a silent stream looks whether its server is lost.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+
 pub(super) enum Opened {
     Begun(Begun),
     /// With any status but 200.
     Refused(Response),
+    /// A stream that ended before any token.
+    BrokeOff(Fault),
 }
 
 /// An answer whose head is held until it has output, so that a failure before that can be made good elsewhere.
@@ -68,7 +73,11 @@ pub(super) async fn open(engine: &Engine, api: Api, request: Request<Bytes>) -> 
     let content = if kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
         let mut lines = Lines { body, unended: Vec::new() };
         loop {
-            let more = lines.next().await?.ok_or_else(|| Fault::new("its stream ended before any token"))?;
+            let more = match lines.next().await {
+                Ok(Some(more)) => more,
+                Ok(None) => return Ok(Opened::BrokeOff(Fault::new("its stream ended before any token"))),
+                Err(fault) => return Ok(Opened::BrokeOff(fault)),
+            };
             held.extend_from_slice(&more);
             if api.has_output(&more) || held.len() > HELD_BYTES {
                 break Content::Stream(held.into(), lines);
@@ -98,11 +107,11 @@ pub(super) async fn pass_on(Begun { head, content }: Begun, mut account: Account
     let body = match content {
         Content::Whole(answer) => Body::from(whole(answer, &mut account).await),
         Content::TooLong(start, rest) => {
-            account.first_token(Instant::now());
+            account.first_token(None);
             Body::from_stream(stream::iter([Ok(start)]).chain(rest.into_data_stream()))
         }
         Content::Stream(first, lines) => {
-            account.first_token(Instant::now());
+            account.first_token(Some(Instant::now()));
             let relay = Relay { first: Some(first), lines, account };
             Body::from_stream(stream::unfold(Some(Box::new(relay)), async |relay| Relay::next(relay?).await))
         }
@@ -116,22 +125,26 @@ async fn whole(bytes: Bytes, account: &mut Account) -> Bytes {
     // The connector has timed what the router could not see. Its word was for the router alone.
     let params = answer.get::<Value>("kv_transfer_params");
     let decoding = params.as_ref().and_then(|params| params["kvfabric"]["decode_seconds"].as_f64());
-    let decoding = decoding.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).unwrap_or_default();
-    account.first_token(Instant::now().checked_sub(decoding).unwrap_or(account.clocks.placed));
+    let decoding = decoding.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    account.first_token(decoding.and_then(|decoding| Instant::now().checked_sub(decoding)));
     match params {
         Some(_) if account.api == Api::Messages => drop(answer.remove("kv_transfer_params")),
         Some(_) => answer.set("kv_transfer_params", ()),
         None => {}
     }
     rename_model(&mut answer, account);
+    account.correct_usage(&mut answer).await;
     answer.set("kvfabric", account.summary().await);
     answer.to_bytes()
 }
 
 fn rename_model(answer: &mut Document, account: &Account) {
-    if let Some(alias) = account.alias.as_ref().filter(|_| answer.raw("model").is_some()) {
-        answer.set("model", alias);
-    }
+    let Some(alias) = &account.alias else { return };
+    api::edit_answer(answer, |answer| {
+        if answer.raw("model").is_some() {
+            answer.set("model", alias);
+        }
+    });
 }
 
 struct Relay {
@@ -146,19 +159,12 @@ impl Relay {
         let is_first = self.first.is_some();
         let events = match self.first.take() {
             Some(first) => first,
-            None => match tokio::time::timeout(self.account.proxy.router.flags.timeout, self.lines.next()).await {
-                Ok(Ok(events)) => events?,
-                Ok(Err(fault)) => {
-                    let failure = pass::failed(&self.account.visit, &self.account.ticket().engine.server, &fault);
-                    return Some((Ok(self.break_off(&failure)), None));
-                }
-                Err(_) => return Some((Ok(self.break_off(&ApiError::timed_out())), None)),
+            None => match self.read().await {
+                Ok(events) => events?,
+                Err(failure) => return Some((Ok(self.break_off(&failure)), None)),
             },
         };
-        let count = events
-            .split(|&byte| byte == b'\n')
-            .filter(|line| line.starts_with(b"data:") && !line.ends_with(b"[DONE]"))
-            .count();
+        let count = api::data_of(&events).filter(|data| *data != b"[DONE]").count();
         if count > 0 {
             self.account.count_events(count, Instant::now());
         }
@@ -168,6 +174,23 @@ impl Relay {
         let needs_reading = is_special || self.account.alias.is_some() || is_first && api == Api::Responses;
         let events = if needs_reading { Box::pin(self.edit(&events)).await } else { events };
         Some((Ok(events), Some(self)))
+    }
+
+    /// A stream that still flows outlives its server's place in the fleet.
+    async fn read(&mut self) -> Result<Option<Bytes>, ApiError> {
+        let mut patience = self.account.proxy.router.flags.timeout;
+        let fault = loop {
+            let wait = patience.min(LOOK_EVERY);
+            patience -= wait;
+            match tokio::time::timeout(wait, self.lines.next()).await {
+                Ok(Ok(events)) => return Ok(events),
+                Ok(Err(fault)) => break fault,
+                Err(_) if self.account.ticket().engine.server.is_lost() => break Fault::new("it has gone silent"),
+                Err(_) if patience.is_zero() => return Err(ApiError::timed_out()),
+                Err(_) => {}
+            }
+        };
+        Err(pass::failed(&self.account.visit, &self.account.ticket().engine.server, &fault))
     }
 
     async fn edit(&mut self, events: &Bytes) -> Bytes {
@@ -180,12 +203,16 @@ impl Relay {
             };
             self.account.read(&event);
             let is_end = self.account.api.has_end(data);
+            let has_usage = api::has_usage(data);
+            if has_usage {
+                self.account.correct_usage(&mut event).await;
+            }
             if is_end {
                 event.set("kvfabric", self.account.summary().await);
             }
             if event.raw("error").is_some() {
                 edited.extend_from_slice(&headers::without_address(line, &self.account.ticket().engine.server));
-            } else if is_end || self.account.alias.is_some() {
+            } else if is_end || has_usage || self.account.alias.is_some() {
                 rename_model(&mut event, &self.account);
                 let start = memmem::find(line, b"{").unwrap_or_default();
                 edited.extend([&line[..start], &event.to_bytes(), &line[start + data.len()..]].concat());

@@ -2,6 +2,7 @@
 
 use std::{
     net::SocketAddr,
+    sync::atomic::AtomicUsize,
     time::{Duration, Instant},
 };
 
@@ -46,9 +47,7 @@ pub(super) struct Description {
     /// The engine's number in vLLM's metrics.
     #[serde(default)]
     pub(super) dp_rank: usize,
-    /// The engines that a request to this server can name.
-    #[serde(default)]
-    pub(super) dp_first: usize,
+    /// How many engines a request to this server can choose among.
     #[serde(default)]
     pub(super) dp_size: usize,
     pub(super) kv_events: Option<u16>,
@@ -85,6 +84,10 @@ pub(super) struct Server {
     pub(super) health: watch::Sender<Health>,
     /// When its metrics last showed new tokens, for any request.
     pub(super) last_progress: Mutex<Instant>,
+    /// The requests that it has failed since it last served one.
+    pub(super) failures: AtomicUsize,
+    /// It gets none until then, however healthy it says it is.
+    pub(super) aside_until: Mutex<Instant>,
 }
 
 impl Description {
@@ -101,11 +104,23 @@ impl Server {
         let is_base = |(index, card): &(usize, &Value)| *index == 0 || card["parent"].is_null();
         let names = cards.iter().enumerate().filter(is_base).filter_map(|(_, card)| Some(card["id"].as_str()?.into()));
         let health = watch::Sender::new(Health::Open);
-        Ok(Self { client, address, names: names.collect(), health, last_progress: Mutex::new(Instant::now()) })
+        Ok(Self {
+            client,
+            address,
+            names: names.collect(),
+            health,
+            last_progress: Mutex::new(Instant::now()),
+            failures: AtomicUsize::new(0),
+            aside_until: Mutex::new(Instant::now()),
+        })
     }
 
     pub(super) fn is_open(&self) -> bool {
         *self.health.borrow() == Health::Open
+    }
+
+    pub(super) fn is_lost(&self) -> bool {
+        *self.health.borrow() == Health::Lost
     }
 
     /// Ends `work` early if the server is lost.
@@ -131,7 +146,7 @@ impl Server {
             return Ok(vec![(None, any)]);
         }
         let mut all = Vec::new();
-        for rank in (any.dp_first..).take(any.dp_size) {
+        for rank in 0..any.dp_size {
             all.push((Some(rank), self.describe(Some(rank)).await?));
         }
         Ok(all)
