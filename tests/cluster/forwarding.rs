@@ -252,3 +252,15 @@ fn a_browser_s_preflight_needs_no_key_and_an_id_in_the_body_is_kept() {
     post.send(r#"{"request_id": "mine"}"#).unwrap();
     assert_eq!(decode.take_requests().pop().unwrap().header("x-request-id"), None);
 }
+
+#[test]
+fn events_that_come_in_a_burst_all_pass_in_order_and_a_silent_stream_times_out() {
+    let (_prefill, decode, server) = pair(&["--timeout", "2"]);
+    decode.state().burst = 3000;
+    let events = Vec::from_iter(server.stream(TEXT, &json!({})));
+    assert!(events[1..=3000].iter().enumerate().all(|(index, event)| event["n"] == index));
+    assert_eq!((events.len(), &events[3002]), (3003, &json!("[DONE]")));
+
+    decode.state().falls_silent = true;
+    assert_eq!(server.stream(TEXT, &json!({})).last().unwrap()["error"]["code"], "timeout");
+}

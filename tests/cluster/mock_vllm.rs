@@ -32,6 +32,10 @@ pub(crate) struct State {
     pub(crate) holds_streams: bool,
     /// Requests that are to load KV wait, as for KV that does not come.
     pub(crate) holds_loads: bool,
+    /// Numbered events that follow the first token at once.
+    pub(crate) burst: usize,
+    /// Streams then send nothing more.
+    pub(crate) falls_silent: bool,
     /// It closes each connection that brings a prompt, while its health is good.
     pub(crate) drops_prompts: bool,
     /// The status and body with which it refuses every prompt.
@@ -191,6 +195,11 @@ impl Mock {
         send(
             "data: {\"id\":\"cmpl-1\",\"model\":\"m\",\"choices\":[{\"text\":\"\\\"finish_reason\\\":\\\"\",\"finish_reason\":null}]}\n\n",
         )?;
+        let burst = self.state().burst;
+        (0..burst).try_for_each(|index| send(&format!("data: {{\"n\":{index}}}\n\n")))?;
+        while self.state().falls_silent {
+            thread::sleep(Duration::from_millis(10));
+        }
         while self.state().holds_streams {
             send(": wait\n\n")?;
             thread::sleep(Duration::from_millis(10));

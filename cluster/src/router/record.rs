@@ -160,17 +160,17 @@ pub(super) fn ms(seconds: Seconds) -> f64 {
     (seconds * 1e6).round() / 1e3
 }
 
-/// The latest requests' records, oldest first.
+/// The latest requests' records, oldest first. Each has its serial beside it, so that a search touches none of them.
 #[derive(Default)]
-pub(super) struct Records(Mutex<VecDeque<Arc<Record>>>);
+pub(super) struct Records(Mutex<VecDeque<(u64, Arc<Record>)>>);
 
 impl Records {
     /// Replaces the same request's earlier record.
     pub(super) fn put(&self, record: Arc<Record>) {
         let mut records = self.0.lock();
-        match records.iter_mut().rfind(|known| known.names.serial == record.names.serial) {
-            Some(known) => *known = record,
-            None => records.push_back(record),
+        match records.iter_mut().rfind(|(serial, _)| *serial == record.names.serial) {
+            Some((_, known)) => *known = record,
+            None => records.push_back((record.names.serial, record)),
         }
         if records.len() > KEPT {
             records.pop_front();
@@ -181,6 +181,7 @@ impl Records {
         let records = self.0.lock().clone();
         records
             .iter()
+            .map(|(_, record)| record)
             .filter(|record| name.is_none_or(|name| name == record.names.response || name == record.names.request))
             .map(|record| record.explain(name.is_some()))
             .collect()

@@ -1,6 +1,7 @@
 //! Takes HTTP connections, so that slow or silent ones cannot keep real ones out.
 
 use std::{
+    any::Any,
     convert::Infallible,
     pin::pin,
     sync::{
@@ -39,6 +40,10 @@ const BACKLOG: i32 = 4096;
 /// A request's means to say that it has arrived whole. Its connection is then not dropped until the answer has left.
 #[derive(Clone, Default)]
 pub(super) struct Turn(Arc<AtomicBool>);
+
+/// What lives as long as an answer. One wrapper of its body holds it all, since every event passes through each.
+#[derive(Clone, Default)]
+struct Held(Vec<Arc<dyn Any + Send + Sync>>);
 
 /// Ends a turn when it is dropped.
 struct Answering(Turn);
@@ -109,16 +114,18 @@ pub(super) async fn serve(
 
 async fn answer(routes: axum::Router, turn: Turn, mut request: Request) -> Result<Response, Infallible> {
     request.extensions_mut().insert(turn.clone());
-    let response = TowerToHyperService::new(routes).call(request).await?;
+    let mut response = TowerToHyperService::new(routes).call(request).await?;
     turn.take();
-    Ok(hold(response, Answering(turn)))
-}
-
-/// Keeps `held` until the answer has left, or its client has.
-pub(in crate::router) fn hold(response: Response, held: impl Send + 'static) -> Response {
+    let held = (response.extensions_mut().remove::<Held>(), Answering(turn));
     let holding = move |error| {
         let _until_the_body_is_dropped = &held;
         error
     };
-    response.map(|body| Body::new(body.map_err(holding)))
+    Ok(response.map(|body| Body::new(body.map_err(holding))))
+}
+
+/// Keeps `held` until the answer has left, or its client has.
+pub(in crate::router) fn hold(mut response: Response, held: impl Any + Send + Sync) -> Response {
+    response.extensions_mut().get_or_insert_default::<Held>().0.push(Arc::new(held));
+    response
 }

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::{
     Proxy,
     api::{self, Api, Usage},
+    cache::Prefixes,
     document::Document,
     engine::Ticket,
     forward::Order,
@@ -48,7 +49,7 @@ pub(super) struct Account {
     usage_of_prefill: Value,
     estimated_tokens: usize,
     text_bytes: Option<usize>,
-    keys: Vec<u64>,
+    prefixes: Prefixes,
     /// The answer's limit, if it may end before that.
     may_stop_before: Option<usize>,
 }
@@ -73,7 +74,7 @@ impl Account {
             usage_of_prefill: Value::Null,
             estimated_tokens: order.prompt.tokens,
             text_bytes: order.prompt.text_bytes,
-            keys: order.prompt.keys.clone(),
+            prefixes: order.prompt.prefixes(),
             may_stop_before: order.may_stop.then(|| order.api.max_tokens(&order.body).unwrap_or(usize::MAX)),
         };
         account.proxy.router.records.put(account.record());
@@ -124,10 +125,10 @@ impl Account {
             self.prefilled = Some(Prefilled { prefill, cached, ..Prefilled::default() });
             step = known.map(|_| (Step::default().with_chunk(cached, tokens - cached), prefill));
         }
-        let keys = std::mem::take(&mut self.keys);
+        let prefixes = std::mem::take(&mut self.prefixes);
         let Ticket { engine, id, .. } = self.ticket();
         engine.ledger.lock().prompt_ended(*id, step);
-        engine.has_computed(keys);
+        engine.has_computed(prefixes);
     }
 
     /// An event is about one token.

@@ -7,36 +7,48 @@ use super::{kv_events::KvEvent, prompt::page_keys};
 /// Keys that the cache has gained (true) or lost.
 pub(super) type Changes = Vec<(u64, bool)>;
 
+/// A prompt's keys, shortest prefix first.
+#[derive(Default)]
+pub(super) struct Prefixes {
+    pub(super) keys: Vec<u64>,
+    /// The pages by which each is longer than the one before.
+    pub(super) pages_each: usize,
+}
+
 pub(super) struct Cache {
     pages: usize,
+    pages_used: usize,
     clock: u64,
     /// When each key was last in a prompt or an event.
     used: HashMap<u64, u64>,
-    by_age: BTreeMap<u64, u64>,
+    /// Each key with its pages.
+    by_age: BTreeMap<u64, (u64, usize)>,
     /// From vLLM's hash of a block to the keys of its pages.
     blocks: HashMap<u64, Vec<u64>>,
 }
 
 impl Cache {
     pub(super) fn new(pages: usize) -> Self {
-        Self { pages, clock: 0, used: HashMap::new(), by_age: BTreeMap::new(), blocks: HashMap::new() }
+        Self { pages, pages_used: 0, clock: 0, used: HashMap::new(), by_age: BTreeMap::new(), blocks: HashMap::new() }
     }
 
     /// Like vLLM, it evicts a prompt from its end.
-    pub(super) fn add(&mut self, keys: &[u64]) -> Changes {
+    pub(super) fn add(&mut self, keys: &[u64], pages_each: usize) -> Changes {
         let mut changes = Changes::new();
-        for &key in keys.iter().take(self.pages).rev() {
+        for &key in keys.iter().take(self.pages / pages_each.max(1)).rev() {
             self.clock += 1;
-            match self.used.insert(key, self.clock) {
-                Some(earlier) => drop(self.by_age.remove(&earlier)),
+            match self.used.insert(key, self.clock).and_then(|earlier| self.by_age.remove(&earlier)) {
+                Some((_, pages)) => self.pages_used -= pages,
                 None => changes.push((key, true)),
             }
-            self.by_age.insert(self.clock, key);
+            self.by_age.insert(self.clock, (key, pages_each));
+            self.pages_used += pages_each;
         }
-        while self.used.len() > self.pages
-            && let Some((_, oldest)) = self.by_age.pop_first()
+        while self.pages_used > self.pages
+            && let Some((_, (oldest, pages))) = self.by_age.pop_first()
         {
             self.used.remove(&oldest);
+            self.pages_used -= pages;
             changes.push((oldest, false));
         }
         changes
@@ -60,7 +72,7 @@ impl Cache {
     fn store(&mut self, blocks: &[u64], parent: Option<u64>, scope: u64, tokens: &[u32]) -> Changes {
         let before = parent.map_or(Some(scope), |parent| self.blocks.get(&parent)?.last().copied());
         let Some(keys) = before.map(|before| page_keys(before, tokens)) else { return Changes::new() };
-        let changes = self.add(&keys);
+        let changes = self.add(&keys, 1);
         let pages_in_block = (keys.len() / blocks.len().max(1)).max(1);
         self.blocks.extend(blocks.iter().copied().zip(keys.chunks(pages_in_block).map(<[u64]>::to_vec)));
         // Events of removal can be lost.
@@ -71,7 +83,11 @@ impl Cache {
     }
 
     fn remove(&mut self, keys: Vec<u64>) -> Changes {
-        let remove = |key| self.by_age.remove(&self.used.remove(&key)?).map(|key| (key, false));
+        let remove = |key| {
+            let (_, pages) = self.by_age.remove(&self.used.remove(&key)?)?;
+            self.pages_used -= pages;
+            Some((key, false))
+        };
         keys.into_iter().filter_map(remove).collect()
     }
 }
@@ -82,9 +98,9 @@ mod tests {
 
     #[test]
     fn the_end_of_the_least_recent_prompt_goes_first() {
-        let mut cache = Cache::new(4);
-        assert_eq!(cache.add(&[1, 2, 3]), [(3, true), (2, true), (1, true)]);
-        assert_eq!(cache.add(&[1, 4, 5]), [(5, true), (4, true), (3, false)]);
+        let mut cache = Cache::new(9);
+        assert_eq!(cache.add(&[1, 2, 3], 2), [(3, true), (2, true), (1, true)]);
+        assert_eq!(cache.add(&[1, 4, 5], 2), [(5, true), (4, true), (3, false)]);
     }
 
     #[test]

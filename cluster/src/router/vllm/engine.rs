@@ -15,7 +15,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::{
     PAGE_TOKENS,
-    cache::Cache,
+    cache::{Cache, Prefixes},
     kv_events::KvEvent,
     ledger::{Job, Ledger},
     links::Links,
@@ -44,7 +44,7 @@ pub(super) struct Engine {
     pub(super) links: Mutex<Links>,
     cache: Mutex<Cache>,
     /// The keys of prompts that have been computed since the last report.
-    computed: Mutex<Vec<Vec<u64>>>,
+    computed: Mutex<Vec<Prefixes>>,
     changed: Notify,
     warm_up: Duration,
 }
@@ -117,8 +117,8 @@ impl Engine {
     }
 
     /// Notes that its cache now has a prompt.
-    pub(super) fn has_computed(&self, keys: Vec<u64>) {
-        self.computed.lock().push(keys);
+    pub(super) fn has_computed(&self, prefixes: Prefixes) {
+        self.computed.lock().push(prefixes);
         self.changed.notify_one();
     }
 
@@ -141,8 +141,8 @@ impl Engine {
 
     pub(super) fn report_now(&self, router: &Router) {
         let mut cache = self.cache.lock();
-        for keys in std::mem::take(&mut *self.computed.lock()) {
-            router.fleet.hear(self.id, Event::Cache(cache.add(&keys)));
+        for Prefixes { keys, pages_each } in std::mem::take(&mut *self.computed.lock()) {
+            router.fleet.hear(self.id, Event::Cache(cache.add(&keys, pages_each)));
         }
         let mut status = self.ledger.lock().status();
         status.load.draining = !self.server.is_open();

@@ -14,6 +14,7 @@ mod forward;
 mod headers;
 mod kv_events;
 mod ledger;
+mod lines;
 mod links;
 mod load;
 mod pass;

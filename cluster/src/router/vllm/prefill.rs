@@ -17,6 +17,7 @@ use super::{
     Proxy,
     account::Account,
     api::Usage,
+    cache::Prefixes,
     document::Document,
     engine::{Engine, Ticket},
     forward::Order,
@@ -62,7 +63,7 @@ impl Prefill {
             proxy: proxy.clone(),
             ticket,
             decode: decode.clone(),
-            keys: order.prompt.keys.clone(),
+            prefixes: order.prompt.prefixes(),
             tokens: order.prompt.tokens,
             placed: account.clocks.placed,
             bytes: account.placement.decision.chosen.bytes,
@@ -78,7 +79,7 @@ struct Call {
     proxy: Arc<Proxy>,
     ticket: Ticket,
     decode: Arc<Engine>,
-    keys: Vec<u64>,
+    prefixes: Prefixes,
     /// As estimated, like `bytes`.
     tokens: usize,
     placed: Instant,
@@ -122,7 +123,7 @@ impl Call {
         let prefill = described.prefill_seconds;
         let step = Step::default().with_chunk(cached, tokens - cached);
         engine.ledger.lock().prompt_ended(self.ticket.id, Some((step, prefill)));
-        engine.has_computed(self.keys);
+        engine.has_computed(self.prefixes);
         links::estimate(&self.proxy, engine, &self.decode, &described.links);
 
         let queue = (self.placed.elapsed().as_secs_f64() - prefill).max(0.0);

@@ -8,11 +8,12 @@ use std::{
 use memchr::memmem;
 use serde::Deserialize;
 
-use super::{PAGE_TOKENS, Proxy, api::Api, document::Document, server::Server};
+use super::{PAGE_TOKENS, Proxy, api::Api, cache::Prefixes, document::Document, server::Server};
 use crate::client;
 
-/// A prefix of a text has a key for each this many bytes, which is about a page.
-const KEY_BYTES: usize = 64;
+/// A text has a key for each this many bytes, which is about four pages. With one for each page, indexing took a quarter
+/// of the router's time.
+const KEY_BYTES: usize = 256;
 /// A longer run of Base64 is an image or a sound.
 const LONGEST_WORD: usize = 1024;
 /// Each counts as this much text.
@@ -36,7 +37,7 @@ const TOKENIZE_FIELDS: [&str; 11] = [
 pub(super) struct Prompt {
     pub(super) tokens: usize,
     /// A key for each of its prefixes, shortest first, as a cache that holds the prompt has them.
-    pub(super) keys: Vec<u64>,
+    keys: Vec<u64>,
     /// The size of its text, if `tokens` is estimated from that alone.
     pub(super) text_bytes: Option<usize>,
     has_media: bool,
@@ -105,6 +106,10 @@ impl Prompt {
 
     fn of_tokens(tokens: &[u32], scope: u64) -> Self {
         Self { tokens: tokens.len().max(1), keys: page_keys(scope, tokens), text_bytes: None, has_media: false }
+    }
+
+    pub(super) fn prefixes(&self) -> Prefixes {
+        Prefixes { keys: self.keys.clone(), pages_each: (self.tokens / PAGE_TOKENS / self.keys.len().max(1)).max(1) }
     }
 
     /// For each whole page, the key of the prefix that ends with it.
@@ -187,7 +192,7 @@ mod tests {
             let prompt =
                 Prompt { tokens, keys: chain(0, text.chunks_exact(KEY_BYTES)), text_bytes: None, has_media: false };
             let found = prompt.pages().iter().take_while(|key| cached.contains(key)).count();
-            assert!(found.abs_diff(tokens / PAGE_TOKENS / 2) <= 3, "{found} pages of {tokens} tokens");
+            assert!(found.abs_diff(tokens / PAGE_TOKENS / 2) <= tokens / 400, "{found} pages of {tokens} tokens");
         }
     }
 }

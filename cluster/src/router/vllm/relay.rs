@@ -15,23 +15,23 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use memchr::memmem;
 use serde_json::{Value, json};
+use tokio::time::{Interval, MissedTickBehavior};
 
 use super::{
     account::Account,
     api::{self, Api},
     document::Document,
     engine::Engine,
-    headers, pass,
+    headers,
+    lines::{HELD_BYTES, Lines, next_bytes},
+    pass,
 };
 use crate::{
     client::{self, Fault},
     router::front::error::ApiError,
 };
 
-/// The most of an answer, or of one event, that is held. A longer one passes without our field.
-const HELD_BYTES: usize = 4 << 20;
-
-/// How often a silent stream looks whether its server is lost.
+/// How often a silent stream looks whether its time is up, or its server lost.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 
 pub(super) enum Opened {
@@ -55,12 +55,6 @@ enum Content {
     Stream(Bytes, Lines),
 }
 
-/// A body in pieces that end where lines do.
-struct Lines {
-    body: Incoming,
-    unended: Vec<u8>,
-}
-
 pub(super) async fn open(engine: &Engine, api: Api, request: Request<Bytes>) -> client::Result<Opened> {
     let answer = engine.server.send(engine.rank, request).await?;
     if answer.status() != StatusCode::OK {
@@ -71,7 +65,7 @@ pub(super) async fn open(engine: &Engine, api: Api, request: Request<Bytes>) -> 
     let mut held = Vec::new();
     let kind = head.headers.get(header::CONTENT_TYPE);
     let content = if kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
-        let mut lines = Lines { body, unended: Vec::new() };
+        let mut lines = Lines::new(body);
         loop {
             let more = match lines.next().await {
                 Ok(Some(more)) => more,
@@ -112,7 +106,10 @@ pub(super) async fn pass_on(Begun { head, content }: Begun, mut account: Account
         }
         Content::Stream(first, lines) => {
             account.first_token(Some(Instant::now()));
-            let relay = Relay { first: Some(first), lines, account };
+            let period = LOOK_EVERY.min(account.proxy.router.flags.timeout / 4);
+            let mut look = tokio::time::interval_at((Instant::now() + period).into(), period);
+            look.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            let relay = Relay { first: Some(first), lines, look, events_until_gathering: 16, account };
             Body::from_stream(stream::unfold(Some(Box::new(relay)), async |relay| Relay::next(relay?).await))
         }
     };
@@ -150,6 +147,9 @@ fn rename_model(answer: &mut Document, account: &Account) {
 struct Relay {
     first: Option<Bytes>,
     lines: Lines,
+    /// One timer for the whole stream, which costs less than one for each event.
+    look: Interval,
+    events_until_gathering: u8,
     account: Account,
 }
 
@@ -178,19 +178,39 @@ impl Relay {
 
     /// A stream that still flows outlives its server's place in the fleet.
     async fn read(&mut self) -> Result<Option<Bytes>, ApiError> {
-        let mut patience = self.account.proxy.router.flags.timeout;
+        let began = Instant::now();
         let fault = loop {
-            let wait = patience.min(LOOK_EVERY);
-            patience -= wait;
-            match tokio::time::timeout(wait, self.lines.next()).await {
-                Ok(Ok(events)) => return Ok(events),
-                Ok(Err(fault)) => break fault,
-                Err(_) if self.account.ticket().engine.server.is_lost() => break Fault::new("it has gone silent"),
-                Err(_) if patience.is_zero() => return Err(ApiError::timed_out()),
-                Err(_) => {}
+            tokio::select! {
+                biased;
+                events = self.lines.next() => match events {
+                    Ok(Some(events)) if self.may_be_behind() => return Ok(Some(self.gather(events).await)),
+                    Ok(events) => return Ok(events),
+                    Err(fault) => break fault,
+                },
+                _ = self.look.tick() => {}
+            }
+            if began.elapsed() >= self.account.proxy.router.flags.timeout {
+                return Err(ApiError::timed_out());
+            } else if began.elapsed() >= self.look.period() && self.account.ticket().engine.server.is_lost() {
+                break Fault::new("it has gone silent");
             }
         };
         Err(pass::failed(&self.account.visit, &self.account.ticket().engine.server, &fault))
+    }
+
+    /// Looking for more makes an event wait a turn, so a stream that had none is looked at only now and then.
+    fn may_be_behind(&mut self) -> bool {
+        self.events_until_gathering = self.events_until_gathering.saturating_sub(1);
+        self.events_until_gathering == 0
+    }
+
+    async fn gather(&mut self, events: Bytes) -> Bytes {
+        let alone = events.len();
+        let gathered = self.lines.gather(events).await;
+        if gathered.len() == alone {
+            self.events_until_gathering = 16;
+        }
+        gathered
     }
 
     async fn edit(&mut self, events: &Bytes) -> Bytes {
@@ -233,26 +253,4 @@ impl Relay {
         error["type"] = json!("error");
         format!("\nevent: error\ndata: {error}\n\n").into()
     }
-}
-
-impl Lines {
-    async fn next(&mut self) -> client::Result<Option<Bytes>> {
-        while let Some(bytes) = next_bytes(&mut self.body).await? {
-            if self.unended.is_empty() && bytes.ends_with(b"\n") {
-                return Ok(Some(bytes));
-            }
-            let end = memchr::memrchr(b'\n', &bytes).map(|at| self.unended.len() + at + 1);
-            self.unended.extend_from_slice(&bytes);
-            if let Some(end) = end.or((self.unended.len() > HELD_BYTES).then_some(self.unended.len())) {
-                let rest = self.unended.split_off(end);
-                return Ok(Some(std::mem::replace(&mut self.unended, rest).into()));
-            }
-        }
-        Ok((!self.unended.is_empty()).then(|| std::mem::take(&mut self.unended).into()))
-    }
-}
-
-async fn next_bytes(body: &mut Incoming) -> client::Result<Option<Bytes>> {
-    let frame = body.frame().await.transpose().map_err(|error| Fault::of(&error))?;
-    Ok(frame.and_then(|frame| frame.into_data().ok()))
 }
