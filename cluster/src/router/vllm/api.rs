@@ -164,8 +164,16 @@ pub(super) fn inner(event: &Document) -> Option<Document> {
 pub(super) fn correct_usage(answer: &mut Document, of_prefill: &Value) {
     let Some(mut usage) = answer.raw("usage").and_then(|usage| Document::parse(usage).ok()) else { return };
     for name in CACHE_COUNTS {
-        if let Some(count) = of_prefill.get(name).filter(|_| usage.raw(name).is_some()) {
-            usage.set(name, count);
+        match (usage.get(name), of_prefill.get(name)) {
+            // A stream leaves out the details that a whole answer gives as null.
+            (Some(Value::Object(mut details)), Some(theirs)) => {
+                for (detail, count) in &mut details {
+                    *count = theirs.get(detail).unwrap_or(count).clone();
+                }
+                usage.set(name, details);
+            }
+            (Some(_), Some(count)) => usage.set(name, count),
+            _ => {}
         }
     }
     answer.set_raw("usage", usage.to_bytes());
@@ -194,6 +202,15 @@ impl Usage {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_counts_of_cached_tokens_become_prefill_s_and_keep_their_form() {
+        let loaded = r#"{"usage":{"completion_tokens":9,"prompt_tokens_details":{"cached_tokens":99,"other":1}}}"#;
+        let mut answer = Document::parse(&loaded.into()).unwrap();
+        let details = serde_json::json!({ "cached_tokens": 16, "images": null });
+        correct_usage(&mut answer, &serde_json::json!({ "completion_tokens": 1, "prompt_tokens_details": details }));
+        assert_eq!(answer.to_bytes(), loaded.replace("99", "16"));
+    }
 
     #[test]
     fn only_an_event_s_own_error_counts() {
