@@ -82,7 +82,7 @@ impl Attendant {
         let engines = engines.await.map_err(within)??;
         let server = engines[0].server.clone();
 
-        let mut tasks = vec![Task::spawn(load::follow(engines.clone()))];
+        let mut tasks = vec![Task::spawn(load::follow(engines.clone(), self.proxy.router.flags.timeout))];
         let joined = engines.iter().try_for_each(|engine| self.join(engine).map(|more| tasks.extend(more)));
         let why = match &joined {
             Ok(()) => {

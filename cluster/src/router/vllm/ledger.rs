@@ -174,13 +174,14 @@ impl Ledger {
         (self.jobs.values().filter(|(_, phase)| !matches!(phase, Phase::Queued(_))).count(), self.asked)
     }
 
-    /// `before` is what [`given`](Self::given) said before the gauges were read.
-    pub(super) fn gauged(&mut self, all: Gauges, before: (usize, u64)) {
+    /// `before` is what [`given`](Self::given) said before the gauges were read. Says whether others use the engine.
+    pub(super) fn gauged(&mut self, all: Gauges, before: (usize, u64)) -> bool {
         let own = before.0 + (self.asked - before.1) as usize;
         let others = all.requests().saturating_sub(own).min(MAX_JOBS);
         let share = others as f64 / all.requests().max(1) as f64;
         let waiting = ((all.waiting as f64 * share).round() as usize).min(others);
         self.others = Gauges { running: others - waiting, waiting, used: all.used * share };
+        others > 0
     }
 
     pub(super) fn status(&mut self) -> Status {

@@ -9,7 +9,10 @@ use std::{
 use super::engine::Engine;
 use crate::client;
 
-const READ_EVERY: Duration = Duration::from_secs(1);
+/// The page takes a server's core for about a hundredth of a second, so it is read often only where others use the server.
+const READ_SHARED_EVERY: Duration = Duration::from_secs(1);
+const READ_EVERY: Duration = Duration::from_secs(15);
+const SHARED_FOR: Duration = Duration::from_secs(60);
 const READ_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -33,9 +36,12 @@ struct Page {
 }
 
 /// `engines` are those of one server. One that has no metrics counts as having no other clients.
-pub(super) async fn follow(engines: Vec<Arc<Engine>>) {
+///
+/// Answers that are not streamed wait for `patience` after the last progress that this sees.
+pub(super) async fn follow(engines: Vec<Arc<Engine>>, patience: Duration) {
     let server = &engines[0].server;
     let mut tokens = 0.0;
+    let mut shared_until = Instant::now();
     loop {
         let before = Vec::from_iter(engines.iter().map(|engine| engine.ledger.lock().given()));
         let read = async { client::bytes(server.client.call("/metrics", None).await?.into_body()).await };
@@ -43,13 +49,16 @@ pub(super) async fn follow(engines: Vec<Arc<Engine>>) {
         let page = parse(&String::from_utf8_lossy(&text));
         for (engine, before) in engines.iter().zip(before) {
             let gauges = page.by_engine.get(&engine.description.dp_rank).copied();
-            engine.ledger.lock().gauged(gauges.unwrap_or_default(), before);
+            if engine.ledger.lock().gauged(gauges.unwrap_or_default(), before) {
+                shared_until = Instant::now() + SHARED_FOR;
+            }
         }
         if page.tokens > tokens {
             tokens = page.tokens;
             *server.last_progress.lock() = Instant::now();
         }
-        tokio::time::sleep(READ_EVERY).await;
+        let pause = if Instant::now() < shared_until { READ_SHARED_EVERY } else { READ_EVERY };
+        tokio::time::sleep(pause.min(patience / 3)).await;
     }
 }
 
