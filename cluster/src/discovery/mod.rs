@@ -12,9 +12,11 @@ use std::{
 
 pub use etcd::Etcd;
 pub(crate) use etcd_flags::EtcdFlags;
-use kvfabric_command::flags;
+use kvfabric_command::{failure, flags};
 pub(crate) use source::Source;
-use tokio::sync::watch;
+use tokio::sync::{mpsc::unbounded_channel, watch};
+
+use crate::Task;
 
 /// What a list holds.
 pub trait Member: Clone + Eq + Hash + fmt::Display + Send + Sync + 'static {
@@ -70,11 +72,33 @@ impl<M: Member> Lists<M> {
         self.current.borrow().values().any(|list| list.contains(member))
     }
 
-    pub(crate) fn members(&mut self) -> Vec<M> {
-        self.current.borrow_and_update().values().flatten().cloned().collect()
+    /// Keeps a task for each member, and starts it again if it ends while the member is listed. It ends if one fails.
+    pub(crate) async fn follow<F>(mut self, attend: impl Fn(M, Self) -> F) -> failure::Result<()>
+    where
+        F: Future<Output = failure::Result<()>> + Send + 'static,
+    {
+        let mut tasks = HashMap::new();
+        let (ends, mut ended) = unbounded_channel();
+        loop {
+            let members = Vec::from_iter(self.current.borrow_and_update().values().flatten().cloned());
+            for member in members {
+                tasks.entry(member.clone()).or_insert_with(|| {
+                    let attending = attend(member.clone(), self.clone());
+                    let ends = ends.clone();
+                    Task::spawn(async move { drop(ends.send((member, attending.await))) })
+                });
+            }
+            tokio::select! {
+                () = self.changed() => {}
+                Some((member, outcome)) = ended.recv() => {
+                    tasks.remove(&member);
+                    outcome?;
+                }
+            }
+        }
     }
 
-    /// Waits for a change since the last call of this or of `members`.
+    /// Waits for a change that this clone has not seen.
     pub(crate) async fn changed(&mut self) {
         let _ = self.current.changed().await;
     }

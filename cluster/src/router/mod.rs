@@ -36,6 +36,10 @@ use crate::{
 
 /// Reading prompts is the only blocking work, and tokenizing one takes a few hundred times its size in memory.
 const BLOCKING_THREADS: usize = 8;
+/// A request that kills its worker must not take the whole cluster with it.
+const MAX_ATTEMPTS: usize = 4;
+/// How long a request that has been placed once waits for a link or a worker to come back.
+const REGROUP: Duration = Duration::from_secs(2);
 const PROBE_EVERY: Duration = Duration::from_millis(200);
 
 /// What requests of either kind need.

@@ -40,6 +40,10 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
     }
 
+    pub(in crate::router) fn worker_failed(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_GATEWAY, "worker_failed", message)
+    }
+
     pub(in crate::router) fn timed_out() -> Self {
         let message = "no token came within the router's --timeout; the cluster is overloaded or stuck";
         Self::new(StatusCode::GATEWAY_TIMEOUT, "timeout", message)

@@ -1,6 +1,6 @@
 //! Dialling every worker that some list names, and dialling it again when its session ends.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use kvfabric::transport::{Endpoint, Error};
 use kvfabric_command::{
@@ -9,28 +9,14 @@ use kvfabric_command::{
 };
 use tokio::sync::mpsc::unbounded_channel;
 
-use crate::{Task, Wire, discovery::Lists, messages::Event, router::Router};
+use crate::{Wire, discovery::Lists, messages::Event, router::Router};
 
 const REDIAL: Duration = Duration::from_millis(250);
 
 /// It ends only if the router's own flags make a worker unreachable.
-pub(super) async fn follow(router: Arc<Router>, mut lists: Lists<String>, endpoint: Endpoint) -> Result<()> {
+pub(super) async fn follow(router: Arc<Router>, lists: Lists<String>, endpoint: Endpoint) -> Result<()> {
     let endpoint = Arc::new(endpoint);
-    let mut dialers = HashMap::new();
-    let (ends, mut ended) = unbounded_channel();
-    loop {
-        for address in lists.members() {
-            dialers.entry(address.clone()).or_insert_with(|| {
-                let dialing = dial(router.clone(), endpoint.clone(), address.clone(), lists.clone());
-                let ends = ends.clone();
-                Task::spawn(async move { drop(ends.send((address, dialing.await))) })
-            });
-        }
-        tokio::select! {
-            () = lists.changed() => {}
-            Some((address, outcome)) = ended.recv() => drop((dialers.remove(&address), outcome?)),
-        }
-    }
+    lists.follow(|address, lists| dial(router.clone(), endpoint.clone(), address, lists)).await
 }
 
 /// A session lasts whether or not its worker stays listed, so that an etcd that has lost its keys drops nobody.

@@ -12,7 +12,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::{
     messages::{Arrival, Blame, Finish, Layers, Prefilled, Spec, Update},
     router::{
-        Router,
+        MAX_ATTEMPTS, REGROUP, Router,
         fleet::Placed,
         front::{
             Visit,
@@ -22,10 +22,6 @@ use crate::{
     },
 };
 
-/// A request that kills its worker must not take the whole cluster with it.
-const MAX_ATTEMPTS: usize = 4;
-/// How long a request that has been placed once waits for a link or a worker to come back.
-const REGROUP: Duration = Duration::from_secs(2);
 /// How long a finished answer waits for the prefill worker's times, which take another way than its tokens.
 const TIMES_WITHIN: Duration = Duration::from_millis(500);
 
@@ -106,7 +102,7 @@ impl Generation {
                     self.prefilled.get_or_insert_default();
                 }
                 Update::Failed { message, .. } if self.tokens > 0 || self.attempts == MAX_ATTEMPTS => {
-                    return Err(failed(message));
+                    return Err(ApiError::worker_failed(message));
                 }
                 Update::Failed { message, blame } => {
                     let other = if from == prefill { decode } else { prefill };
@@ -139,7 +135,7 @@ impl Generation {
             match self.router.fleet.place(&self.spec, self.clocks.came, Some(avoid)) {
                 Ok(placed) => break placed,
                 Err(_) if Instant::now() < deadline => tokio::time::sleep(REGROUP / 20).await,
-                Err(unplaced) => return Err(failed(format!("{why}, and {unplaced}"))),
+                Err(unplaced) => return Err(ApiError::worker_failed(format!("{why}, and {unplaced}"))),
             }
         };
         (self.attempts, self.prefilled, self.clocks.placed) = (self.attempts + 1, None, Instant::now());
@@ -174,10 +170,6 @@ impl Generation {
         self.visit.account(record.clone());
         record
     }
-}
-
-fn failed(why: String) -> ApiError {
-    ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", why)
 }
 
 impl Drop for Generation {

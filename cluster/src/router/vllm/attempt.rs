@@ -5,10 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::{
-    http::StatusCode,
-    response::{IntoResponse, Response},
-};
+use axum::response::{IntoResponse, Response};
 use kvfabric_scheduler::{Unplaced, WorkerId};
 use serde_json::json;
 
@@ -124,11 +121,7 @@ pub(super) async fn make(proxy: &Arc<Proxy>, order: &Order, account: &mut Accoun
                 return Ok(Outcome::HandoffFailed(pass::failed(&order.visit, &sender.server, &fault)));
             }
             Err(PrefillFault::Refused(fault)) => {
-                return Ok(Outcome::HandoffFailed(ApiError::new(
-                    StatusCode::BAD_GATEWAY,
-                    "worker_failed",
-                    fault.message,
-                )));
+                return Ok(Outcome::HandoffFailed(ApiError::worker_failed(fault.message)));
             }
         }
         prefill = None;

@@ -1,12 +1,11 @@
 //! A server's life in the fleet: joining, being late, draining and leaving.
 
 use std::{
-    collections::HashMap,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use kvfabric_command::output;
+use kvfabric_command::{failure, output};
 use kvfabric_scheduler::Role;
 use tokio::{
     sync::mpsc::unbounded_channel,
@@ -31,22 +30,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 const LOST_AFTER: u32 = 10;
 
 /// Attends every server that a list names. It never ends.
-pub(super) async fn follow(proxy: &Arc<Proxy>, role: Role, mut lists: Lists<Url>) {
-    let mut attendants = HashMap::new();
-    let (ends, mut ended) = unbounded_channel();
-    loop {
-        for url in lists.members() {
-            attendants.entry(url.clone()).or_insert_with(|| {
-                let attendant = Attendant { proxy: proxy.clone(), role, url, lists: lists.clone() };
-                let ends = ends.clone();
-                Task::spawn(async move { drop(ends.send(attendant.run().await)) })
-            });
-        }
-        tokio::select! {
-            () = lists.changed() => {}
-            Some(url) = ended.recv() => drop(attendants.remove(&url)),
-        }
-    }
+pub(super) async fn follow(proxy: &Arc<Proxy>, role: Role, lists: Lists<Url>) -> failure::Result<()> {
+    lists.follow(|url, lists| Attendant { proxy: proxy.clone(), role, url, lists }.run()).await
 }
 
 struct Attendant {
@@ -57,7 +42,7 @@ struct Attendant {
 }
 
 impl Attendant {
-    async fn run(mut self) -> Url {
+    async fn run(mut self) -> failure::Result<()> {
         let mut said = String::new();
         while self.lists.contains(&self.url) {
             match self.attend().await {
@@ -70,7 +55,7 @@ impl Attendant {
             }
             sleep(LOOK_EVERY).await;
         }
-        self.url
+        Ok(())
     }
 
     /// Fails if the server did not join.

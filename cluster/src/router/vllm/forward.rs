@@ -2,10 +2,7 @@
 //!
 //! When the client hangs up, the server drops the handler or the stream, and with it the calls to vLLM.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use axum::{
     extract::{Request, State},
@@ -26,6 +23,7 @@ use super::{
     relay,
 };
 use crate::router::{
+    MAX_ATTEMPTS, REGROUP,
     fleet::Placement,
     front::{
         self, Admitted, Visit,
@@ -33,10 +31,6 @@ use crate::router::{
     },
 };
 
-/// A request that kills its server must not take the whole fleet with it.
-const MAX_ATTEMPTS: usize = 4;
-/// How long a request that has been placed once waits for a link or a server to come back.
-const REGROUP: Duration = Duration::from_secs(2);
 /// Reading a longer body would hold up the streams on its thread.
 const READ_IN_PLACE_BYTES: usize = 256 << 10;
 /// What an answer with no limit is placed as. Its server knows the real one.

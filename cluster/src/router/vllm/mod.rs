@@ -107,7 +107,10 @@ impl Proxy {
         }
         let routes = routes.fallback(pass::any).with_state(proxy.clone());
         let attend = async {
-            tokio::join!(attend::follow(&proxy, Role::Prefill, prefill), attend::follow(&proxy, Role::Decode, decode));
+            tokio::try_join!(
+                attend::follow(&proxy, Role::Prefill, prefill),
+                attend::follow(&proxy, Role::Decode, decode)
+            )?;
             Ok(())
         };
         proxy.router.clone().serve(listeners, routes, attend, proxy.alias.as_deref(), output)

@@ -23,6 +23,7 @@ use super::{
 };
 use crate::{
     client::{self, Fault},
+    router::MAX_ATTEMPTS,
     router::front::{
         self, Admitted, Visit,
         error::{ApiError, Result},
@@ -31,7 +32,6 @@ use crate::{
 
 /// After these, the servers would differ unless each got them.
 const FOR_EVERY_SERVER: [&str; 3] = ["/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/reset_prefix_cache"];
-const MAX_ATTEMPTS: usize = 4;
 
 pub(super) async fn any(State(proxy): Shared, request: Request) -> Result<Response> {
     let Admitted { head, mut body, visit, charge: _charge, permit, .. } = front::admit(&proxy.router, request).await?;
@@ -115,7 +115,7 @@ pub(super) async fn to_one(
     outcome
 }
 
-/// Gives the first refusal, or else any server's answer.
+/// Gives the answer with the highest status.
 async fn to_all(proxy: &Proxy, head: &Head, body: Bytes, visit: &Visit) -> Result<Response> {
     let engines = Vec::from_iter(proxy.engines.read().values().filter(|engine| engine.is_first).cloned());
     let calls = engines.into_iter().map(|engine| to_one(proxy, vec![engine], head, body.clone(), visit));
@@ -138,11 +138,11 @@ pub(super) async fn as_it_is(answer: hyper::Response<Incoming>, server: &Server)
 pub(super) fn failed(visit: &Visit, server: &Server, fault: &Fault) -> ApiError {
     visit.fail(format!("the server at {} failed: {}", server.address, fault.message));
     let message = format!("a server failed; the router's log has the cause under the request id {}", visit.id);
-    ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", message)
+    ApiError::worker_failed(message)
 }
 
 async fn read(response: Response) -> Result<Value> {
     let bytes = axum::body::to_bytes(response.into_body(), client::MAX_BYTES).await.unwrap_or_default();
     let list = serde_json::from_slice(&bytes).ok().filter(Value::is_object);
-    list.ok_or_else(|| ApiError::new(StatusCode::BAD_GATEWAY, "worker_failed", "a server's list of models is not JSON"))
+    list.ok_or_else(|| ApiError::worker_failed("a server's list of models is not JSON"))
 }
