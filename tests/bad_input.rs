@@ -52,7 +52,7 @@ fn a_prompt_or_flag_that_the_demo_cannot_use_is_named() {
         (["--max-tokens", "0"], "use a whole number from 1"),
         (["--prompt-file", &file("empty", b"")], "is empty"),
         (["--prompt-file", &file("latin-1", b"Gr\xFC\xDFe")], "save it as UTF-8"),
-        (["--prompt-file", "/dev/zero"], "larger than the limit of 4.00 MiB"),
+        (["--prompt-file", "/dev/zero"], "larger than the limit of 4 MiB"),
         (["--prompt-file", "no-such-file"], "no-such-file cannot be read"),
         (["--transport", "pigeon"], "use auto or one of cuda-ipc, shm, rdma, tcp, quic, ucx"),
         (["--link-gbps", "-1"], "the link rate is -1"),

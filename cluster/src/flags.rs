@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use kvfabric_command::flags::{KeyFlag, seconds};
 use serde::{Deserialize, Serialize};
 
-use crate::discovery::EtcdFlags;
+use crate::etcd_flags::EtcdFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct ClusterFlags {

@@ -1,17 +1,18 @@
-//! A cluster's processes: the [`router`] that clients call, our own [`worker`]s, and the [`discovery`] of workers.
+//! A cluster's processes: the [`router`] that clients call, our own [`worker`]s, and the `store`.
 
 #![allow(missing_docs, reason = "only the program uses this crate, and a flag's text would become its help")]
 
 pub mod client;
-pub mod discovery;
+mod etcd_flags;
 mod flags;
 pub mod messages;
 pub mod router;
 mod signals;
-mod tls;
 mod wire;
 pub mod worker;
 
+pub use etcd_flags::Enlisting;
+pub use kvfabric_discovery as discovery;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signals::Signals;
 use wire::Wire;
@@ -39,4 +40,9 @@ impl Drop for Task {
 pub fn allow_all_files() {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
+
+/// Where the libraries' sentences go.
+fn log() -> discovery::Log {
+    std::sync::Arc::new(kvfabric_command::output::progress)
 }

@@ -1,26 +1,14 @@
-//! Text files as people save them.
+//! The files that a command is given.
 
-use std::{fs::File, io::Read, path::Path};
+use std::path::Path;
 
 use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::failure::{Failure, Result};
 
-/// Reads UTF-8, or UTF-16 with a byte-order mark, with any kind of line end. `what` names the file in errors.
+/// See [`kvfabric_text::read`].
 pub fn read(path: &Path, what: &str, limit: usize) -> Result<String> {
-    let refuse = |fault: String| Failure::input(format!("the {what} {} {fault}", path.display()));
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|error| refuse(format!("cannot be read ({error}); check the path")))?;
-    if bytes.len() > limit {
-        return Err(refuse(format!("is larger than the limit of {}; use a smaller one", crate::output::size(limit))));
-    }
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if malformed || text.contains('\0') {
-        return Err(refuse("is not UTF-8 text; save it as UTF-8".into()));
-    }
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    kvfabric_text::read(path, what, limit).map_err(Failure::input)
 }
 
 /// Reads a JSON file whose field `version` may be up to `newest`.

@@ -96,7 +96,7 @@ pub(crate) fn start(
         connection.check()?;
         machine.sends.write(spec, loan, now)
     })?;
-    Ok(Sending::of_batch(running, key, outcome))
+    Ok(Sending::without_marks(running, key, outcome))
 }
 
 /// Batches share their user's id, so each has a name that no hand-off will have.

@@ -17,7 +17,7 @@ pub(crate) const NO_CACHE: &str = "no cache";
 /// It runs until the last clone, [`Peer`] and hand-off are dropped. That last drop blocks until the peers have had the
 /// last commits, which takes a round trip, or up to three seconds if one has stopped answering.
 #[derive(Clone)]
-pub struct Fabric(Arc<Running>);
+pub struct Fabric(pub(crate) Arc<Running>);
 
 impl Fabric {
     /// Starts the fabric's threads, and listens if the options say so.
@@ -27,7 +27,7 @@ impl Fabric {
 
     /// Like [`new`](Self::new), for a model with several groups or with layers that differ.
     pub fn with_cache(cache: Cache, options: Options) -> Result<Self, Error> {
-        Ok(Self(Arc::new(Running::start(cache, options)?)))
+        Ok(Self(Arc::new(Running::start(cache, options, None)?)))
     }
 
     /// Like [`new`](Self::new), for a caller that only [writes](Peer::write) batches between regions on `device`.

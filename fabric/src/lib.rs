@@ -48,6 +48,7 @@ mod fabric;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod handoff;
+mod lending;
 mod options;
 mod peer;
 mod protocol;
@@ -64,6 +65,8 @@ pub use fabric::Fabric;
 pub use handoff::{HandoffId, Pending};
 pub use kvfabric_pool::{self as pool, Cache, DType, Device, Group, Layout, Pages, Plane, Pool, State, Table};
 pub use kvfabric_transport::{self as transport, Key};
+#[doc(hidden)]
+pub use lending::Lent;
 pub use options::Options;
 pub use peer::Peer;
 pub use receiving::Received;

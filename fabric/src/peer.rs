@@ -19,8 +19,8 @@ use crate::{
 /// and a peer that comes back is a new, unequal `Peer`.
 #[derive(Clone)]
 pub struct Peer {
-    running: Arc<Running>,
-    connection: Arc<Connection>,
+    pub(crate) running: Arc<Running>,
+    pub(crate) connection: Arc<Connection>,
 }
 
 impl Peer {
@@ -95,7 +95,7 @@ impl Peer {
         batch::start(&self.running, &self.connection, id, ranges, elements, deadline)
     }
 
-    fn request(&self, id: HandoffId, deadline: Instant) -> Request<'_> {
+    pub(crate) fn request(&self, id: HandoffId, deadline: Instant) -> Request<'_> {
         Request { running: &self.running, peers: slice::from_ref(self), replicas: 0, id, deadline }
     }
 

@@ -60,7 +60,7 @@ impl Request<'_> {
         start().unwrap_or_else(|error| Pending::failed(self.running, error))
     }
 
-    fn start<T: Send + 'static>(
+    pub(crate) fn start<T: Send + 'static>(
         &self,
         found: Found,
         tables: Vec<Table>,

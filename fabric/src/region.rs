@@ -106,6 +106,10 @@ pub(crate) struct Found {
 }
 
 impl Found {
+    pub(crate) fn in_first_memory(cache: Cache) -> Self {
+        Self { cache, claim: None }
+    }
+
     pub(crate) fn pool(running: &Running, pool: &Pool) -> Result<Self, Error> {
         Self::find(running, |cache| cache.pool().is_some_and(|known| known.is(pool)))
     }

@@ -82,8 +82,8 @@ impl Sending {
         )
     }
 
-    /// A batch is one layer, whose positions are its bytes.
-    pub(crate) fn of_batch(running: &Arc<Running>, key: Key, outcome: Outcome<Report>) -> Self {
+    /// For memory that no handle of the user's could write.
+    pub(crate) fn without_marks(running: &Arc<Running>, key: Key, outcome: Outcome<Report>) -> Self {
         Self::new(running, key, outcome, Weak::new())
     }
 
@@ -141,6 +141,12 @@ impl Sending {
     #[doc(hidden)]
     pub fn page_counts(&self) -> Option<Vec<usize>> {
         self.with_pinned(|pinned| pinned.tables().iter().map(|table| table.pages.len()).collect())
+    }
+
+    /// The bytes of all sends to its peer that are released and have not landed, once it has met its receiver.
+    #[doc(hidden)]
+    pub fn backlog(&self) -> Option<usize> {
+        self.pending.with(|machine, key, _| machine.sends.backlog_beside(key))?
     }
 
     fn follow(&self, readers: &Readers, is_its_cache: impl Fn(&Cache) -> bool, tables: &[Longer]) -> Result<(), Error> {

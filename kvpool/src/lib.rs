@@ -35,7 +35,7 @@ mod prefix;
 
 pub use cache::{Cache, Group, Plane, State, Stripe, Table};
 #[doc(hidden)]
-pub use cache::{End, GroupOutline, LayerOutline, Outline, PlaneOutline, Role, Track, Unit, pair};
+pub use cache::{End, GroupOutline, LayerOutline, Outline, Packed, PlaneOutline, Role, Track, Unit, pair};
 pub use error::Error;
 pub use format::Format;
 pub use host::HostMemory;

@@ -84,6 +84,24 @@ impl Pages {
         self.tokens = tokens.clamp(self.cached, self.tokens);
     }
 
+    /// Takes the pages from number `page` on away, as a sequence of their own. They must lie past the cached prefix.
+    #[doc(hidden)]
+    pub fn split_off(&mut self, page: usize) -> Self {
+        assert!(page >= self.shared, "page {page} is read-only");
+        let front_tokens = self.tokens.min(page * self.pool.layout().block_tokens);
+        let back = Self::new(self.pool.clone(), self.table.split_off(page), self.tokens - front_tokens, 0, 0);
+        self.tokens = front_tokens;
+        back
+    }
+
+    /// Undoes [`split_off`](Self::split_off).
+    #[doc(hidden)]
+    pub fn append(&mut self, mut back: Self) {
+        assert!(back.pool.is(&self.pool) && back.shared == 0, "they were not split off");
+        self.tokens = self.table.len() * self.pool.layout().block_tokens + back.tokens;
+        self.table.append(&mut back.table);
+    }
+
     /// Offers the full pages that hold `token_ids`, the sequence's first tokens, to the prefix cache.
     ///
     /// Call it once their KV is written in every layer. They are read-only from then on.

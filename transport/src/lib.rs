@@ -50,7 +50,7 @@ pub use rdma::Rdma;
 pub use region::Region;
 pub use session::{Channel, Inbox, Key, Outbox, Role};
 #[doc(hidden)]
-pub use session::{Endpoint, Session};
+pub use session::{Endpoint, Greeting, Session};
 pub use setup::Setup;
 pub use shm::Shm;
 pub use tcp::Tcp;

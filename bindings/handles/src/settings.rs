@@ -1,6 +1,6 @@
 //! A fabric's settings, by name and as text, so that a new one changes no signature in either language.
 
-use std::{collections::HashMap, env, fs::File, io::Read, num::NonZeroU16, str::FromStr, time::Duration};
+use std::{collections::HashMap, env, num::NonZeroU16, str::FromStr, time::Duration};
 
 use kvfabric::{
     Key, Options,
@@ -40,7 +40,7 @@ const OF_THE_NETWORK: [&str; 21] = [
 pub(crate) const WHOLE: &str = "a whole number, 0 or more";
 pub(crate) const FLAG: &str = "true or false";
 const BYTE: &str = "a whole number from 0 to 255";
-const MAX_KEY_FILE_BYTES: u64 = 4096;
+const MAX_KEY_FILE_BYTES: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct Settings(HashMap<&'static str, Vec<u8>>);
@@ -180,14 +180,6 @@ impl Settings {
 }
 
 fn read_key(path: &str) -> Result<Vec<u8>> {
-    let refuse = |why: String| Kind::Argument.because(format!("the key file {path:?} cannot be used: {why}"));
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_KEY_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| refuse(error.to_string()))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if malformed || bytes.len() as u64 > MAX_KEY_FILE_BYTES {
-        return Err(refuse(format!("it must be text of up to {MAX_KEY_FILE_BYTES} bytes")));
-    }
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n").into_bytes())
+    let text = kvfabric_text::read(path.as_ref(), "key file", MAX_KEY_FILE_BYTES);
+    Ok(text.map_err(|why| Kind::Argument.because(why))?.into_bytes())
 }

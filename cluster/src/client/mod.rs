@@ -76,7 +76,7 @@ impl Client {
         tcp.set_tcp_user_timeout(Some(HOST_GONE_AFTER));
         tcp.set_connect_timeout(Some(CONNECT_WITHIN));
         let name = FixedServerNameResolver::new(url.server_name()?);
-        let tls = HttpsConnectorBuilder::new().with_tls_config(crate::tls::CLIENT.clone()).https_or_http();
+        let tls = HttpsConnectorBuilder::new().with_tls_config(kvfabric_discovery::tls::CLIENT.clone()).https_or_http();
         let connector = tls.with_server_name_resolver(name).enable_http1().wrap_connector(tcp);
 
         let mut pool = legacy::Client::builder(TokioExecutor::new());

@@ -30,7 +30,7 @@ use tokio::sync::{Semaphore, oneshot};
 
 use crate::{
     Signals, Task,
-    discovery::{Lists, Source},
+    discovery::{Etcd, Lists, Member, Source},
     messages::Shape,
 };
 
@@ -67,9 +67,8 @@ pub fn run(mut args: Args, output: Output) -> Result<()> {
         false => (proxy::Stack::Sglang, args.sglang_prefill, args.sglang_decode),
     };
     if !(prefill_sources.is_empty() && decode_sources.is_empty()) {
-        let [prefill, decode] = [Lists::default(), Lists::default()];
-        prefill_sources.into_iter().try_for_each(|source| source.feed(&prefill, etcd.as_ref()))?;
-        decode_sources.into_iter().try_for_each(|source| source.feed(&decode, etcd.as_ref()))?;
+        let prefill = follow(prefill_sources, etcd.as_ref())?;
+        let decode = follow(decode_sources, etcd.as_ref())?;
         args.flags.needs_pairs = !stack.serves_alone();
         let listeners = args.flags.bind()?;
         let alias = args.flags.served_model_name.clone().or(args.model.map(|model| model.display().to_string()));
@@ -83,10 +82,17 @@ pub fn run(mut args: Args, output: Output) -> Result<()> {
     let listeners = args.flags.bind()?;
     let model = args.model.unwrap_or(DEFAULT_MODEL.into());
     let native = Native::new(args.flags, &model, &Checkpoint::open(&model)?)?;
-    let workers = Lists::default();
-    let listed = etcd.as_ref().map(|etcd| Source::Etcd(etcd.workers_prefix.clone()));
-    args.workers.into_iter().chain(listed).try_for_each(|source| source.feed(&workers, etcd.as_ref()))?;
+    let listed = etcd.as_ref().map(|_| Source::Etcd(args.cluster.etcd.prefix("workers")));
+    let workers = follow(args.workers.into_iter().chain(listed), etcd.as_ref())?;
     native.serve(listeners, workers, key, patience, output)
+}
+
+fn follow<M: Member>(sources: impl IntoIterator<Item = Source<M>>, etcd: Option<&Etcd>) -> Result<Lists<M>> {
+    let lists = Lists::default();
+    for source in sources {
+        source.feed(&lists, etcd, &crate::log()).map_err(Failure::input)?;
+    }
+    Ok(lists)
 }
 
 impl Router {

@@ -25,11 +25,11 @@ use kvfabric_command::{failure::Result, output::Output};
 use serde_json::json;
 use tokio::sync::mpsc::unbounded_channel;
 
-use crate::{Signals, discovery::Etcd, messages::Hello};
+use crate::{Enlisting, Signals, messages::Hello};
 
 pub fn run(args: Args, output: Output) -> Result<()> {
     let etcd = match args.cluster.etcd.client()? {
-        Some(etcd) => Some((etcd, args.advertise()?)),
+        Some(etcd) => Some(Enlisting { etcd, prefix: args.cluster.etcd.prefix("workers"), address: args.advertise()? }),
         None => None,
     };
     let key = args.cluster.key.read()?;
@@ -43,7 +43,7 @@ pub fn run(args: Args, output: Output) -> Result<()> {
 pub fn serve(
     settings: Settings,
     key: Option<kvfabric::Key>,
-    etcd: Option<(Etcd, Option<String>)>,
+    enlisting: Option<Enlisting>,
     on_ready: impl FnOnce(SocketAddr, &Hello) -> Result<()>,
 ) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -57,7 +57,7 @@ pub fn serve(
     drop(entered);
     on_ready(address, &started.hello)?;
 
-    let listing = etcd.map(|(etcd, advertise)| etcd.enlist(advertise.unwrap_or(address.to_string())));
+    let listing = enlisting.map(|enlisting| enlisting.start(address));
     let ((inputs, inbox), (batches, queued)) = (unbounded_channel(), mpsc::channel());
     let foreman = foreman::Foreman::new(started, engine.config().clone(), inputs.clone(), batches);
     let foreman = thread::Builder::new().name("foreman".into()).spawn(move || {

@@ -11,8 +11,9 @@ mod slo;
 
 pub use device::{Device, DeviceFlags, Side};
 pub use engine::{DEFAULT_MODEL, EngineFlags, KvDtype};
+pub use kvfabric_discovery::host;
 pub use lane::{LaneFlags, lane_name};
-pub use remote::{Addresses, KeyFlag, RemoteFlags, address, addresses, host};
+pub use remote::{Addresses, KeyFlag, RemoteFlags, address, addresses};
 pub use slo::SloFlags;
 
 /// Parses a count of 1 to `MAX`.

@@ -31,7 +31,7 @@ pub(crate) struct Hello {
     pub(super) node: NodeId,
     /// Where it listens, as far as it knows.
     pub(super) address: Option<SocketAddr>,
-    model: String,
+    pub(super) model: String,
     /// Layers, heads, first head, head size, tokens per page, and the codes of dtype, parts and order.
     layout: [usize; 8],
     /// The lanes that it may use, best first, each with its rails or the reason why it is ruled out for this session.
@@ -46,7 +46,7 @@ pub(crate) struct Hello {
 pub(crate) struct Details {
     /// Of the layout.
     format: Option<Format>,
-    outline: Outline,
+    pub(super) outline: Outline,
     /// Whether its user gave the address in its hello, which is then right wherever its packets come from.
     pub(super) advertises: bool,
 }
@@ -58,6 +58,13 @@ impl Details {
             outline: Outline::clone(cache.outline()),
             advertises: options.advertised.is_some(),
         }
+    }
+
+    /// A store's answer to these: the same planes, packed.
+    pub(super) fn mirrored(&self, options: &Options) -> Result<Self, Error> {
+        self.outline.validate()?;
+        let outline = Outline::clone(&self.outline.packed().outline);
+        Ok(Self { format: None, outline, advertises: options.advertised.is_some() })
     }
 }
 

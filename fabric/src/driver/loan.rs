@@ -3,7 +3,7 @@
 //! A hand-off's outcome is delivered when its [`Hold`] is dropped, and a lane shares the hold while it copies. So by the
 //! time that a user hears of an end, no copy is under way and none can start.
 
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::oneshot;
@@ -95,7 +95,7 @@ impl Loan {
 /// What a send reads, and the user who waits for its report.
 pub(crate) struct Outbound {
     loan: Loan,
-    /// None for a batch.
+    /// None for a batch, and for pages that were lent.
     pinned: Option<(State, Arc<Marks>)>,
     settle: Settle<Report>,
 }
@@ -106,6 +106,16 @@ impl Outbound {
         let place = Place::Pages { cache: pinned.cache().clone(), tables: RwLock::new(pinned.tables().into()) };
         let settle = Box::new(move |outcome| drop(user.send(outcome)));
         (Self { loan: Loan::new(place, claims), pinned: Some((pinned, marks)), settle }, outcome)
+    }
+
+    pub(crate) fn of_lent(cache: Cache, tables: Vec<Table>, keeper: Box<dyn Any + Send>) -> (Self, Outcome<Report>) {
+        let (user, outcome) = oneshot::channel();
+        let settle = Box::new(move |outcome| {
+            drop(keeper);
+            drop(user.send(outcome));
+        });
+        let place = Place::Pages { cache, tables: RwLock::new(tables) };
+        (Self { loan: Loan::new(place, Vec::new()), pinned: None, settle }, outcome)
     }
 
     pub(crate) fn of_ranges(

@@ -29,9 +29,10 @@ use super::{
 use crate::{
     Cache, Coding, DType, Error, Layout, Options,
     protocol::{PeerId, Shape, Terms},
-    transport::{self, Channel, Endpoint, Role, Session},
+    transport::{self, Channel, Endpoint, Greeting, Role, Session},
 };
 
+const PROTOCOL: &str = "hand-off";
 /// The longest that two sides may take to settle, with every lane tried.
 const SET_UP: Duration = Duration::from_secs(60);
 /// How long a dialer waits for the session that beat its own, before it dials again.
@@ -41,15 +42,28 @@ const MOST_SET_UPS: usize = 1024;
 /// How many of them open their lanes at once. The others wait, so that a crowd does not run a lane's time-out down.
 const OPENING_AT_ONCE: usize = 16;
 
+/// Where a store's fabric passes on the dialers that speak another protocol.
+pub(crate) type Guests = mpsc::Sender<Greeting>;
+
 pub(crate) struct Host {
     pub(crate) core: Arc<Core>,
     pub(crate) endpoint: Endpoint,
-    node: NodeId,
+    pub(crate) node: NodeId,
     pub(crate) options: Options,
+    /// Only a store has them. It has no shape of its own, and takes on that of each peer.
+    guests: Option<Guests>,
     opening: Semaphore,
-    peers: PeerTable,
+    pub(crate) peers: PeerTable,
     sessions: Mutex<JoinSet<()>>,
     next_peer: AtomicU64,
+}
+
+/// What two sides have told each other. A peer of version 1.0 gives no details.
+struct Introductions {
+    ours: Hello,
+    shape: Shape,
+    theirs: Hello,
+    details: Option<Details>,
 }
 
 enum Met {
@@ -60,7 +74,7 @@ enum Met {
 
 impl Host {
     /// It must be built inside the runtime.
-    pub(super) fn new(cache: Cache, options: Options) -> Result<Self, Error> {
+    pub(super) fn new(cache: Cache, options: Options, guests: Option<Guests>) -> Result<Self, Error> {
         options.validate()?;
         let mut node = [0; 16];
         getrandom::fill(&mut node).map_err(|error| transport::Error::Io(error.to_string()))?;
@@ -68,6 +82,7 @@ impl Host {
             endpoint: Endpoint::new(options.listen, options.key.clone(), options.peer_timeout)?,
             node: NodeId::from_le_bytes(node),
             options,
+            guests,
             opening: Semaphore::new(OPENING_AT_ONCE),
             core: Arc::new(Core::new(cache)?),
             peers: PeerTable::default(),
@@ -82,7 +97,7 @@ impl Host {
         loop {
             let session = self.endpoint.connect_any(addresses).await?;
             let address = session.peer_address();
-            let connection = match self.meet(session).await? {
+            let connection = match self.meet(session.clone(), session.greet(PROTOCOL, VERSION)).await? {
                 Met::New(connection) => Ok(connection),
                 Met::Duplicate(node) => timeout(REDIAL, self.peers.wait_for(node)).await,
             };
@@ -113,9 +128,23 @@ impl Host {
     }
 
     async fn greet(self: Arc<Self>, session: Result<Session, transport::Error>) {
-        if let Err(error) = async { self.meet(session?).await }.await {
+        if let Err(error) = async { self.let_in(session?).await }.await {
             tracing::warn!("a peer was turned away: {error}");
         }
+    }
+
+    async fn let_in(&self, session: Session) -> Result<(), Error> {
+        let Some(guests) = &self.guests else {
+            return self.meet(session.clone(), session.greet(PROTOCOL, VERSION)).await.map(drop);
+        };
+        let late = transport::Error::NoAnswer(session.peer_address(), SET_UP);
+        let greeting = timeout(SET_UP, session.hear_greeting()).await.map_err(|_| late)??;
+        if greeting.names(PROTOCOL) {
+            return self.meet(session, greeting.answer(PROTOCOL, VERSION)).await.map(drop);
+        }
+        // Nobody takes guests once the store has stopped.
+        let _ = guests.send(greeting).await;
+        Ok(())
     }
 
     /// Ends every session, and waits until each peer has had its last messages.
@@ -125,22 +154,46 @@ impl Host {
         sessions.join_all().await;
     }
 
-    async fn meet(&self, session: Session) -> Result<Met, Error> {
+    async fn meet(
+        &self,
+        session: Session,
+        greeting: impl Future<Output = Result<(Channel, u32), transport::Error>>,
+    ) -> Result<Met, Error> {
         let late = transport::Error::NoAnswer(session.peer_address(), SET_UP);
-        timeout(SET_UP, self.settle(session)).await.map_err(|_| late)?
+        let settled = async {
+            let (channel, minor) = greeting.await?;
+            self.settle(session, channel, minor).await
+        };
+        timeout(SET_UP, settled).await.map_err(|_| late)?
     }
 
-    async fn settle(&self, session: Session) -> Result<Met, Error> {
+    async fn introduce(&self, session: &Session, channel: &mut Channel, minor: u32) -> Result<Introductions, Error> {
         let seen_at = session.peer_address();
         let remote = !seen_at.ip().is_loopback() && seen_at.ip() != session.local_ip();
         let cache = &self.core.cache;
-        let shape = Shape::of(cache);
-        let address = self.address_for(&session);
-        let ours =
+        let mut shape = Shape::of(cache);
+        let address = self.address_for(session);
+        let mut ours =
             Hello::new(self.node, address, &self.options, shape.layout.as_ref(), cache.memory().device(), remote);
-        let (mut channel, minor) = session.greet("hand-off", VERSION).await?;
-        let theirs = channel.exchange(&ours).await?;
-        let details = if minor > 0 { Some(channel.exchange(&Details::new(cache, &self.options)).await?) } else { None };
+        if self.guests.is_none() || minor == 0 {
+            let theirs = channel.exchange(&ours).await?;
+            let details =
+                if minor > 0 { Some(channel.exchange(&Details::new(cache, &self.options)).await?) } else { None };
+            return Ok(Introductions { ours, shape, theirs, details });
+        }
+        let theirs: Hello = channel.inbox.receive().await?;
+        ours.model.clone_from(&theirs.model);
+        channel.outbox.send(&ours).await?;
+        let details: Details = channel.inbox.receive().await?;
+        let mirrored = details.mirrored(&self.options)?;
+        channel.outbox.send(&mirrored).await?;
+        shape.outline = Arc::new(mirrored.outline);
+        Ok(Introductions { ours, shape, theirs, details: Some(details) })
+    }
+
+    async fn settle(&self, session: Session, mut channel: Channel, minor: u32) -> Result<Met, Error> {
+        let seen_at = session.peer_address();
+        let Introductions { ours, shape, theirs, details } = self.introduce(&session, &mut channel, minor).await?;
         let advertises = details.as_ref().is_some_and(|details| details.advertises);
         let agreed =
             ours.agree(&theirs, details).and_then(|peer| Ok((Terms::new(seen_at, minor, &shape, &peer)?, peer)));

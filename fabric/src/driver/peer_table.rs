@@ -25,7 +25,7 @@ struct Entries {
 }
 
 #[derive(Default)]
-pub(super) struct PeerTable {
+pub(crate) struct PeerTable {
     entries: Mutex<Entries>,
     changed: Notify,
 }
@@ -67,7 +67,7 @@ impl PeerTable {
         self.entries().live.values().map(|entry| entry.connection.clone()).collect()
     }
 
-    pub(super) async fn wait_for(&self, node: NodeId) -> Arc<Connection> {
+    pub(crate) async fn wait_for(&self, node: NodeId) -> Arc<Connection> {
         self.wait(|entries| Some(entries.live.get(&node)?.connection.clone())).await
     }
 

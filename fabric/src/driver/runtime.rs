@@ -12,7 +12,7 @@ use tokio::{
     task::JoinHandle,
 };
 
-use super::{Awaited, Core, Host, control::FAREWELL, watcher::Watcher};
+use super::{Awaited, Core, Host, control::FAREWELL, meeting::Guests, watcher::Watcher};
 use crate::{Cache, Error, Options, transport};
 
 /// They register and map memory while lanes open, and end soon after.
@@ -28,7 +28,7 @@ pub(crate) struct Running {
 }
 
 impl Running {
-    pub(crate) fn start(cache: Cache, options: Options) -> Result<Self, Error> {
+    pub(crate) fn start(cache: Cache, options: Options, guests: Option<Guests>) -> Result<Self, Error> {
         // Only the `quic` lane does heavy work here, and one session's share of it cannot be split.
         let threads = (thread::available_parallelism().map_or(1, NonZero::get) / 4).clamp(1, 4);
         let runtime = Builder::new_multi_thread()
@@ -41,7 +41,7 @@ impl Running {
         let runtime = runtime.map_err(transport::Error::from)?;
         let handle = runtime.handle().clone();
         let _inside = handle.enter();
-        let host = match Host::new(cache, options) {
+        let host = match Host::new(cache, options, guests) {
             Ok(host) => Arc::new(host),
             Err(error) => {
                 // Dropping a runtime would panic if the caller is inside another.

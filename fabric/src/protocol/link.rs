@@ -109,6 +109,18 @@ impl Link {
         }
     }
 
+    /// Whether a send that is due before `horizon` has bytes in flight or waiting.
+    pub(super) fn is_busy_before(&self, horizon: Instant) -> bool {
+        let waiting = self.queue.ready.keys().next().map(|(urgency, _)| urgency);
+        let in_flight = self.flights_by_urgency.first().map(|(urgency, _)| urgency);
+        waiting.into_iter().chain(in_flight).any(|&urgency| urgency < horizon)
+    }
+
+    /// The bytes that are released and have not landed.
+    pub(super) fn backlog(&self) -> usize {
+        self.queue.bytes + self.flights.values().chain(&self.stranded).map(|flight| flight.slice.len).sum::<usize>()
+    }
+
     pub(super) fn new_number(&mut self) -> u32 {
         let number = self.next_number;
         self.next_number = number.wrapping_add(1);

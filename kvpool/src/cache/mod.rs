@@ -3,6 +3,7 @@
 mod grid;
 mod group;
 mod outline;
+mod packed;
 mod pairing;
 mod placing;
 mod state;
@@ -14,6 +15,7 @@ use std::{fmt, sync::Arc};
 use group::View;
 pub use group::{Group, Plane};
 pub use outline::{GroupOutline, LayerOutline, Outline, PlaneOutline, Unit};
+pub use packed::Packed;
 pub use pairing::pair;
 use parking_lot::{Mutex, MutexGuard};
 pub use state::{State, Table, Tail};

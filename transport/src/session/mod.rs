@@ -23,6 +23,7 @@ pub(crate) use key::random;
 use quinn::ConnectionError;
 use serde::Serialize;
 pub(crate) use tuning::probe_udp;
+pub use version::Greeting;
 
 use crate::Error;
 

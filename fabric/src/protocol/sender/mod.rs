@@ -228,6 +228,16 @@ impl<S> Sender<S> {
         Some(self.links.get(&peer)?.estimate(bytes, now))
     }
 
+    pub(crate) fn is_busy_before(&self, horizon: Instant) -> bool {
+        self.links.values().any(|link| link.is_busy_before(horizon))
+    }
+
+    /// Of the link that a send is on. There is none until the send has met its receiver.
+    pub(crate) fn backlog_beside(&self, key: Key) -> Option<usize> {
+        let Stage::Flowing(flowing) = &self.sends.get(&key)?.stage else { return None };
+        Some(self.links.get(&flowing.peer)?.backlog())
+    }
+
     // What peers say.
 
     pub(super) fn add_peer(&mut self, peer: PeerId, terms: Arc<Terms>) {

@@ -6,19 +6,16 @@ use std::{
     time::Duration,
 };
 
-use kvfabric_command::{
-    failure::{Failure, Result},
-    output, text_file,
-};
-
-use super::{Etcd, Lists, Member};
+use crate::{Etcd, Lists, Log, Member};
 
 const RESOLVE_EVERY: Duration = Duration::from_secs(1);
 const READ_EVERY: Duration = Duration::from_millis(250);
 const MAX_FILE_BYTES: usize = 1 << 20;
 
-#[derive(Clone)]
-pub(crate) enum Source<M> {
+/// Where a list comes from.
+#[derive(Clone, Debug)]
+pub enum Source<M> {
+    /// Itself.
     One(M),
     /// Every address of its name.
     Dns(M),
@@ -29,7 +26,8 @@ pub(crate) enum Source<M> {
 }
 
 impl<M: Member> Source<M> {
-    pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
+    /// Reads a member, `dns+MEMBER`, `file:PATH` or `etcd:PREFIX`.
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
         let text = text.trim();
         // A host may be called `file` or `etcd`.
         if let Ok(member) = M::parse(text) {
@@ -44,34 +42,34 @@ impl<M: Member> Source<M> {
     }
 
     /// Keeps a list up to date. A source that fails later keeps what it named last.
-    pub(crate) fn feed(self, lists: &Lists<M>, etcd: Option<&Etcd>) -> Result<()> {
+    pub fn feed(self, lists: &Lists<M>, etcd: Option<&Etcd>, log: &Log) -> Result<(), String> {
         let publish = lists.add();
         match self {
             Self::One(member) => drop(publish(vec![member])),
             Self::Dns(name) => {
                 let resolve = move || name.at_each_address().map_err(|why| format!("{name} has no address: {why}"));
-                poll(RESOLVE_EVERY, resolve, publish)?;
+                poll(RESOLVE_EVERY, resolve, publish, log.clone())?;
             }
             Self::File(path) => {
                 let mut settled = read(&path)?;
                 if settled.is_empty() {
-                    output::progress(&format!("The list {} names nobody yet", path.display()));
+                    log(&format!("The list {} names nobody yet", path.display()));
                 }
                 publish(settled.clone());
                 let mut last = settled.clone();
                 // A file that is being written may look empty or short, so a list counts once it has been read twice.
                 let reread = move || {
-                    let now = read(&path).map_err(|failure| failure.message)?;
+                    let now = read(&path)?;
                     if now == last {
                         settled.clone_from(&now);
                     }
                     last = now;
                     Ok(settled.clone())
                 };
-                poll(READ_EVERY, reread, publish)?;
+                poll(READ_EVERY, reread, publish, log.clone())?;
             }
             Self::Etcd(prefix) => {
-                let missing = || Failure::input(format!("etcd:{prefix} needs etcd's servers; give them with --etcd"));
+                let missing = || format!("etcd:{prefix} needs etcd's servers; give them with --etcd, or KVFABRIC_ETCD");
                 etcd.ok_or_else(missing)?.clone().watch(prefix, publish);
             }
         }
@@ -84,27 +82,29 @@ fn poll<M: Member>(
     every: Duration,
     mut look: impl FnMut() -> Result<Vec<M>, String> + Send + 'static,
     publish: impl Fn(Vec<M>) -> bool + Send + 'static,
-) -> Result<()> {
-    let mut retries = output::Retries::default();
-    thread::Builder::new().name("discovery".into()).spawn(move || {
+    log: Log,
+) -> Result<(), String> {
+    let mut last_fault = None;
+    let keep_looking = move || {
         loop {
             match look().map(&publish) {
-                Ok(true) => _ = retries.succeeded(),
+                Ok(true) => last_fault = None,
                 Ok(false) => return,
-                Err(why) => retries.failed(format!("A list stays as it was, because {why}")),
+                Err(why) if last_fault.as_ref() == Some(&why) => {}
+                Err(why) => log(&format!("A list stays as it was, because {}", last_fault.insert(why))),
             }
             thread::sleep(every);
         }
-    })?;
-    Ok(())
+    };
+    thread::Builder::new().name("discovery".into()).spawn(keep_looking).map(drop).map_err(|error| error.to_string())
 }
 
-fn read<M: Member>(path: &Path) -> Result<Vec<M>> {
+fn read<M: Member>(path: &Path) -> Result<Vec<M>, String> {
     let mut members = Vec::new();
-    for (index, line) in text_file::read(path, "list", MAX_FILE_BYTES)?.lines().enumerate() {
+    for (index, line) in kvfabric_text::read(path, "list", MAX_FILE_BYTES)?.lines().enumerate() {
         let entry = line.split_once('#').map_or(line, |(entry, _comment)| entry).trim();
         if !entry.is_empty() {
-            let refuse = |cure| Failure::input(format!("{}, line {}: {cure}", path.display(), index + 1));
+            let refuse = |cure| format!("{}, line {}: {cure}", path.display(), index + 1);
             members.push(M::parse(entry).map_err(refuse)?);
         }
     }

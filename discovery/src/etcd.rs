@@ -1,4 +1,4 @@
-//! Lists in etcd. Each of our workers has a key there, under a lease that it keeps alive.
+//! Lists in etcd. Each of our workers and stores has a key there, under a lease that it keeps alive.
 //!
 //! This uses etcd's JSON gateway, since the gRPC clients need `protoc` to build. etcd only tells routers whom to dial.
 //! Sessions do not depend on it, so a cluster serves on while it is down.
@@ -11,11 +11,10 @@ use std::{
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
-use kvfabric_command::output;
 use serde_json::{Value, json};
 use ureq::tls::TlsConfig;
 
-use super::Member;
+use crate::{Log, Member};
 
 const LEASE_SECONDS: u64 = 5;
 const RENEW_EVERY: Duration = Duration::from_secs(1);
@@ -29,16 +28,15 @@ const LOG_IN_WITHIN: Duration = Duration::from_secs(3);
 pub struct Etcd {
     /// The one that answered last comes first.
     urls: Vec<String>,
-    /// Of the keys of our own workers.
-    pub(crate) workers_prefix: String,
     agent: ureq::Agent,
     credentials: Option<Value>,
     token: Option<String>,
     failing: bool,
+    log: Log,
 }
 
-/// Dropping it takes the worker off the list.
-pub(crate) struct Listing {
+/// Dropping it takes the process off the list.
+pub struct Listing {
     stop: mpsc::Sender<()>,
     thread: Option<JoinHandle<()>>,
 }
@@ -51,20 +49,19 @@ enum Fault {
 }
 
 impl Etcd {
-    pub(super) fn new(urls: Vec<String>, cluster: &str, tls: TlsConfig, credentials: Option<Value>) -> Self {
+    pub(crate) fn new(urls: Vec<String>, tls: TlsConfig, credentials: Option<Value>, log: Log) -> Self {
         let config = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
         let agent = config.tls_config(tls).build().into();
-        let workers_prefix = format!("/kvfabric/{cluster}/workers/");
-        Self { urls, workers_prefix, agent, credentials, token: None, failing: false }
+        Self { urls, agent, credentials, token: None, failing: false, log }
     }
 
-    /// Keeps `address` listed, and lists it again whenever etcd has lost it.
-    pub(crate) fn enlist(mut self, address: String) -> Listing {
+    /// Keeps `address` listed under `prefix`, and lists it again whenever etcd has lost it.
+    pub fn enlist(mut self, prefix: String, address: String) -> Listing {
         let (stop, stopped) = mpsc::channel();
         let thread = thread::spawn(move || {
             let mut lease = None;
             loop {
-                if let Some(kept) = self.keep(&address, lease.as_ref()) {
+                if let Some(kept) = self.keep(&prefix, &address, lease.as_ref()) {
                     lease = Some(kept);
                 }
                 if stopped.recv_timeout(RENEW_EVERY) != Err(RecvTimeoutError::Timeout) {
@@ -78,6 +75,7 @@ impl Etcd {
     /// Passes on the members under a prefix twice a second, while etcd answers, until `publish` says false.
     pub(crate) fn watch<M: Member>(mut self, prefix: String, publish: impl Fn(Vec<M>) -> bool + Send + 'static) {
         let mut refused = HashSet::new();
+        let log = self.log.clone();
         let mut members = move |values: Vec<String>| {
             refused.retain(|value| values.contains(value));
             let mut members = Vec::new();
@@ -87,7 +85,7 @@ impl Etcd {
                 match M::parse(document["address"].as_str().unwrap_or(&value)) {
                     Ok(member) => members.push(member),
                     Err(cure) if refused.insert(value.clone()) => {
-                        output::progress(&format!("The value {value:.100} in etcd is left out; {cure}"));
+                        log(&format!("The value {value:.100} in etcd is left out; {cure}"));
                     }
                     Err(_) => {}
                 }
@@ -101,7 +99,7 @@ impl Etcd {
         });
     }
 
-    fn keep(&mut self, address: &str, lease: Option<&Value>) -> Option<Value> {
+    fn keep(&mut self, prefix: &str, address: &str, lease: Option<&Value>) -> Option<Value> {
         // The answer for a lease that has ended has no time to live.
         if let Some(lease) = lease
             && !self.call("lease/keepalive", &json!({ "ID": lease }))?["result"]["TTL"].is_null()
@@ -109,7 +107,7 @@ impl Etcd {
             return Some(lease.clone());
         }
         let lease = self.call("lease/grant", &json!({ "TTL": LEASE_SECONDS }))?.get("ID")?.clone();
-        let key = format!("{}{address}", self.workers_prefix);
+        let key = format!("{prefix}{address}");
         let value = json!({ "version": 1, "address": address });
         let entry = json!({ "key": BASE64.encode(key), "value": BASE64.encode(value.to_string()), "lease": lease });
         self.call("kv/put", &entry).map(|_| lease)
@@ -131,7 +129,7 @@ impl Etcd {
             match self.post_as_user(method, request) {
                 Ok(answer) => {
                     if std::mem::take(&mut self.failing) {
-                        output::progress(&format!("etcd at {} answers again", self.urls[0]));
+                        (self.log)(&format!("etcd at {} answers again", self.urls[0]));
                     }
                     return Some(answer);
                 }
@@ -141,7 +139,7 @@ impl Etcd {
             self.urls.rotate_left(1);
         }
         if !std::mem::replace(&mut self.failing, true) {
-            output::progress(&format!("{fault}; until that ends, nobody can join through it"));
+            (self.log)(&format!("{fault}; until that ends, nobody can join through it"));
         }
         None
     }

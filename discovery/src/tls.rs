@@ -8,8 +8,8 @@ use rustls::{ClientConfig, RootCertStore, crypto::CryptoProvider, pki_types::Cer
 pub(crate) static AUTHORITIES: LazyLock<Vec<CertificateDer<'static>>> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
 
-/// It trusts [`AUTHORITIES`], and shows no certificate.
-pub(crate) static CLIENT: LazyLock<ClientConfig> = LazyLock::new(|| {
+/// It trusts the system's authorities, or those that `SSL_CERT_FILE` names, and shows no certificate.
+pub static CLIENT: LazyLock<ClientConfig> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(AUTHORITIES.iter().cloned());
     let builder = ClientConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions();
