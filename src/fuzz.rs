@@ -6,6 +6,7 @@ use std::{fs::File, io::Write, os::fd::AsRawFd, path::PathBuf};
 
 use clap::{CommandFactory, Parser};
 use http_body_util::Full;
+use kvfabric_lab::{results, workload};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::{
@@ -14,7 +15,7 @@ use crate::{
         client::Events,
         messages::{Event, Order},
     },
-    flags, results, workload,
+    flags,
 };
 
 fn as_a_file<T>(input: &[u8], read: impl FnOnce(PathBuf) -> T) -> T {

@@ -8,11 +8,8 @@ mod demo;
 mod doctor;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod results;
 mod serve;
-mod simulate;
 mod soak;
-mod workload;
 
 use std::{io::Write, process::ExitCode};
 
@@ -24,6 +21,7 @@ use kvfabric_command::{
     output::{self, Output},
     text_file,
 };
+use kvfabric_lab::{results, simulate};
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 /// Moves paged KV-cache blocks from LLM prefill workers to decode workers, layer by layer

@@ -3,9 +3,9 @@
 mod cell;
 mod job;
 mod journal;
-pub(crate) mod measure;
+pub mod measure;
 mod network;
-pub(crate) mod plan;
+pub mod plan;
 mod profile;
 mod worker;
 
@@ -37,7 +37,7 @@ enum Mode {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub struct Args {
     #[command(flatten)]
     profile: ProfileFlags,
     /// Prefill workers
@@ -78,7 +78,7 @@ struct Setup<'a> {
     routers: Option<usize>,
 }
 
-pub(crate) fn run(args: Args, output: Output) -> Result<()> {
+pub fn run(args: Args, output: Output) -> Result<()> {
     let Args { prefill, decode, policy, mode, cold, routers, .. } = args;
     if prefill == 0 && policy == Policy::Split {
         return Err(Failure::input("the policy split needs a prefill worker; give --prefill 1 or more"));

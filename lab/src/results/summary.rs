@@ -81,7 +81,7 @@ pub(crate) fn nearest_rank<T>(sorted: &[T], percent: usize) -> Option<&T> {
 }
 
 /// The value at each percentile from 0 to 100, or nothing if there are no values.
-pub(crate) fn quantiles(mut values: Vec<f64>) -> Vec<f64> {
+pub fn quantiles(mut values: Vec<f64>) -> Vec<f64> {
     values.sort_unstable_by(f64::total_cmp);
     (0..=100).filter_map(|percent| nearest_rank(&values, percent).copied()).collect()
 }

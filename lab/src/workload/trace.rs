@@ -34,7 +34,7 @@ type Fault = (usize, String);
 /// With its time in nanoseconds.
 type Row = (i128, Item);
 
-pub(crate) fn read(path: &Path) -> Result<Vec<Item>> {
+pub fn read(path: &Path) -> Result<Vec<Item>> {
     let text = text_file::read(path, "trace", MAX_BYTES)?;
     let name = path.display();
     let mut rows = parse(&text).map_err(|(line, fault)| Failure::input(format!("line {line} of {name}: {fault}")))?;

@@ -8,10 +8,10 @@ use serde_json::Value;
 
 use super::profile::{Profile, VERSION};
 use crate::{
-    bench::TargetFlags,
     cluster::messages::ColdStart,
     failure::{Failure, Result},
     flags::count,
+    load::TargetFlags,
     output::{self, Output},
     results::{self, quantiles},
     workload::Item,
@@ -21,7 +21,7 @@ const REQUESTS: usize = 24;
 const AT_ONCE: usize = 4;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub struct Args {
     /// The file to write
     #[arg(value_name = "F.json")]
     file: PathBuf,
@@ -52,7 +52,7 @@ struct Link {
     latency_ms: f64,
 }
 
-pub(crate) fn run(args: Args, output: Output) -> Result<()> {
+pub fn run(args: Args, output: Output) -> Result<()> {
     results::check_writable(&args.file)?;
     let profile = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(measure(&args))?;
     results::write(&args.file, |file| Ok(serde_json::to_writer_pretty(file, &profile)?))?;

@@ -2,7 +2,7 @@
 
 mod fields;
 mod synthetic;
-pub(crate) mod trace;
+pub mod trace;
 
 use std::path::PathBuf;
 
@@ -21,8 +21,8 @@ const MAX_TOKENS: usize = 1 << 24;
 const BURST: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Item {
-    pub(crate) at: Seconds,
+pub struct Item {
+    pub at: Seconds,
     pub(crate) prompt: usize,
     pub(crate) output: usize,
     /// How the prompt starts. The rest of it is its own.

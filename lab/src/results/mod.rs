@@ -16,7 +16,8 @@ use std::{
 
 pub(crate) use record::{Level, Record, Sample, Source, WorkerStart};
 use serde_json::json;
-pub(crate) use summary::{Summary, nearest_rank, quantiles};
+pub use summary::quantiles;
+pub(crate) use summary::{Summary, nearest_rank};
 
 use crate::{
     failure::{Failure, Result},
@@ -40,7 +41,7 @@ pub(crate) struct ResultFlags {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub struct Args {
     /// A record of `bench serve` or `simulate`
     #[arg(value_name = "RECORD")]
     run: PathBuf,
@@ -48,14 +49,13 @@ pub(crate) struct Args {
     results: ResultFlags,
 }
 
-pub(crate) fn run(args: Args, output: Output) -> Result<()> {
+pub fn run(args: Args, output: Output) -> Result<()> {
     let record = Record::read(&args.run)?;
     args.results.prepare()?.give(&record, output)
 }
 
 /// Makes every form of a record and drops it. Returns whether the record was accepted.
-#[cfg(any(test, fuzzing))]
-pub(crate) fn show_unseen(path: &Path) -> bool {
+pub fn show_unseen(path: &Path) -> bool {
     Record::read(path).is_ok_and(|record| {
         drop((terminal::render(&[&record]), perfetto::trace(&record), finding::of(&record)));
         page::render(&[&record]).is_ok()
@@ -110,7 +110,7 @@ impl Results<'_> {
 }
 
 /// It leaves the file as it was.
-pub(crate) fn check_writable(path: &Path) -> Result<()> {
+pub fn check_writable(path: &Path) -> Result<()> {
     let existed = path.exists();
     let opened = OpenOptions::new().append(true).create(true).open(path);
     opened
@@ -118,7 +118,7 @@ pub(crate) fn check_writable(path: &Path) -> Result<()> {
     Ok(if existed { Ok(()) } else { std::fs::remove_file(path) }?)
 }
 
-pub(crate) fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
+pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
     let attempt = || {
         let mut file = BufWriter::new(File::create(path)?);
         fill(&mut file).and_then(|()| Ok(file.flush()?))

@@ -15,7 +15,7 @@ use crate::{
 const REQUESTS: (f64, f64) = (2000.0, 100_000.0);
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub struct Args {
     #[command(flatten)]
     profile: ProfileFlags,
     /// What one worker costs for an hour
@@ -47,7 +47,7 @@ struct Plan {
     cost_per_1k_output_tokens: Option<f64>,
 }
 
-pub(crate) fn run(args: Args, output: Output) -> Result<()> {
+pub fn run(args: Args, output: Output) -> Result<()> {
     let requests = (120.0 * args.workload.rate.unwrap_or(1.0)).clamp(REQUESTS.0, REQUESTS.1);
     let (profile, workload, slo) = (args.profile.read()?, args.workload.build(requests as usize)?, args.slo.get());
     let rate =

@@ -25,7 +25,7 @@ use crate::{
 const USUAL_REQUESTS: usize = 100;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub struct Args {
     #[command(flatten)]
     target: TargetFlags,
     /// Keep this many requests under way, whatever their times
@@ -45,7 +45,7 @@ pub(crate) struct Args {
     results: ResultFlags,
 }
 
-pub(crate) fn run(args: Args, output: Output) -> Result<()> {
+pub fn run(args: Args, output: Output) -> Result<()> {
     let (workload, results) = (args.workload.build(USUAL_REQUESTS)?, args.results.prepare()?);
     if args.sweep && workload.rate().is_none() {
         return Err(Failure::input(

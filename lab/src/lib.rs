@@ -1,0 +1,14 @@
+//! The measuring tools of the `kvfabric` program.
+//!
+//! A [`workload`] says which requests come when. [`load`] sends it to a real server, and [`simulate`] plays it on a
+//! modelled cluster. Both give a record, which [`results`] shows.
+
+#![allow(missing_docs, reason = "only the program uses this crate, and a flag's text would become its help")]
+
+pub mod load;
+pub mod results;
+pub mod simulate;
+pub mod workload;
+
+use kvfabric_cluster::{self as cluster, router};
+use kvfabric_command::{failure, flags, output, text_file};
