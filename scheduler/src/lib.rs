@@ -24,16 +24,19 @@
 mod cache;
 mod cost;
 mod decision;
+mod forecast;
 mod least_squares;
 mod link;
 mod load;
 mod member;
-mod outlook;
 mod pace;
 mod placer;
+mod playback;
 mod request;
 mod search;
 mod trial;
+#[doc(hidden)]
+pub mod worker;
 
 pub use cost::{CostFit, Step, StepCost};
 pub use decision::{Candidate, Decision, Prediction, Route, Unplaced};

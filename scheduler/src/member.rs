@@ -2,11 +2,14 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::{Job, Load, Role, Seconds, Task, WorkerId, link::Path, outlook::Outlook};
+use crate::{Job, Load, Role, Seconds, Task, WorkerId, forecast::Forecast, link::Path, playback::Turn};
 
 /// A worker that has not acknowledged a job after this long may be dead, and counts as ever slower.
 const ANSWER_WITHIN: Seconds = 0.2;
 const SILENCE_COST: f64 = 100.0;
+
+/// Each worker's place among the placer's members.
+pub(crate) type Slots = HashMap<WorkerId, usize>;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Member {
@@ -22,7 +25,7 @@ pub(crate) struct Member {
     pub(crate) last_chosen: u64,
     /// When it was last given a prompt to compute.
     pub(crate) last_prompt: Seconds,
-    pub(crate) outlook: Outlook,
+    pub(crate) forecast: Forecast,
     /// By the receiver's slot.
     pub(crate) paths: Vec<Option<Path>>,
     /// No path is better than this in any way.
@@ -32,36 +35,36 @@ pub(crate) struct Member {
 impl Member {
     pub(crate) fn new(id: WorkerId, role: Role, mut load: Load, now: Seconds) -> Self {
         shift(&mut load, now);
-        let (outlook, unseen) = (Outlook::new(&load, now, |_, _| {}), VecDeque::new());
-        let (paths, best_path) = (Vec::new(), None);
         Self {
             id,
             role,
+            forecast: Forecast::new(&load, now, |_, _| {}),
             load,
             reported: now,
-            unseen,
+            unseen: VecDeque::new(),
             placed: 0,
             last_chosen: 0,
             last_prompt: now,
-            outlook,
-            paths,
-            best_path,
+            paths: Vec::new(),
+            best_path: None,
         }
     }
 
-    /// Call [`foresee`](Self::foresee) after this, and after [`add`](Self::add).
-    pub(crate) fn report(&mut self, mut load: Load, seen: u64, now: Seconds) {
+    pub(crate) fn report(&mut self, mut load: Load, seen: u64, now: Seconds, slots: &Slots) {
         let unseen = (self.placed.saturating_sub(seen) as usize).min(self.unseen.len());
         self.unseen.drain(..self.unseen.len() - unseen);
         shift(&mut load, now);
         load.jobs.extend(&self.load.jobs[self.load.jobs.len() - unseen..]);
-        (self.load, self.reported) = (load, now);
+        self.load = load;
+        self.reported = now;
+        self.foresee(slots);
     }
 
-    pub(crate) fn add(&mut self, job: Job, now: Seconds) {
+    pub(crate) fn add(&mut self, job: Job, now: Seconds, slots: &Slots) {
         // An idle worker need not report, so its last report may be old and still true.
         if self.load.jobs.is_empty() {
-            (self.reported, self.load.step_age) = (now, 0.0);
+            self.reported = now;
+            self.load.step_age = 0.0;
         }
         self.load.jobs.push(job);
         self.unseen.push_back(now);
@@ -69,19 +72,19 @@ impl Member {
         if !matches!(job.task, Task::Receive { .. }) {
             self.last_prompt = now;
         }
+        if self.forecast.comes_last(&job) {
+            let turn = self.forecast.push(job, now);
+            occupy_path(&mut self.paths, slots, &job, turn);
+        } else {
+            self.foresee(slots);
+        }
     }
 
     /// Plays its queue forward, and its links with it.
-    pub(crate) fn foresee(&mut self, slots: &HashMap<WorkerId, usize>) {
+    fn foresee(&mut self, slots: &Slots) {
         let paths = &mut self.paths;
         paths.iter_mut().flatten().for_each(|path| path.free = path.drained);
-        self.outlook = Outlook::new(&self.load, self.reported, |job, turn| {
-            if let Task::Send { to, bytes } = job.task
-                && let Some(Some(path)) = slots.get(&to).and_then(|&slot| paths.get_mut(slot))
-            {
-                path.free = path.crossed(turn.admitted, bytes);
-            }
-        });
+        self.forecast = Forecast::new(&self.load, self.reported, |job, turn| occupy_path(paths, slots, job, turn));
     }
 
     pub(crate) fn set_path(&mut self, slot: usize, path: Option<Path>) {
@@ -102,6 +105,15 @@ impl Member {
     /// What its silence adds to every prediction.
     pub(crate) fn doubt(&self, now: Seconds) -> Seconds {
         self.unseen.front().map_or(0.0, |placed| SILENCE_COST * (now - placed - ANSWER_WITHIN).max(0.0))
+    }
+}
+
+/// A sender's bytes follow those that are on its link already.
+fn occupy_path(paths: &mut [Option<Path>], slots: &Slots, job: &Job, turn: Turn) {
+    if let Task::Send { to, bytes } = job.task
+        && let Some(Some(path)) = slots.get(&to).and_then(|&slot| paths.get_mut(slot))
+    {
+        path.free = path.crossed(turn.admitted, bytes);
     }
 }
 

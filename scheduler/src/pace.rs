@@ -39,14 +39,6 @@ impl Streams {
     pub fn expecting(self, limit: Seconds) -> Self {
         Self { limit: self.limit.min(limit), ..self }
     }
-
-    /// The limit stays until the last has gone, since it is not known whose it was.
-    pub(crate) fn without(self, context: usize) -> Self {
-        if self.count <= 1 {
-            return Self::default();
-        }
-        Self { count: self.count - 1, context: self.context.saturating_sub(context), ..self }
-    }
 }
 
 /// One worker's speed, and the steps that follow from it.
@@ -89,7 +81,7 @@ impl Pace {
     }
 
     /// What such a step leaves for prompts.
-    pub(crate) fn prompt_time(&self, streams: &Streams) -> Seconds {
+    fn prompt_time(&self, streams: &Streams) -> Seconds {
         let decode = self.decode_time(streams);
         (self.step_time(streams) - decode).max(decode * (1.0 / STREAMS_SHARE - 1.0))
     }
@@ -109,7 +101,7 @@ pub struct Budget {
 impl Budget {
     /// Whether [`take`](Self::take) would give a prompt at `position` anything.
     pub fn has_room(&self, position: usize) -> bool {
-        self.most(position) > 0
+        self.tokens > 0 && (!self.used || self.most(position) > 0)
     }
 
     /// How many of the `left` tokens from `position` on go into this step. The first prompt gets at least one.

@@ -1,12 +1,10 @@
 //! A router's view of the cluster, and its choice for each request.
 
-use std::collections::HashMap;
-
 use crate::{
     Candidate, Decision, Link, Load, Probe, Request, Role, Route, Seconds, Task, Trial, Unplaced, WorkerId,
     cache::CacheIndex,
     link::Path,
-    member::Member,
+    member::{Member, Slots},
     search::{Geometry, Search},
     trial,
 };
@@ -34,7 +32,7 @@ pub struct Placer {
     geometry: Geometry,
     link_feedback: bool,
     members: Vec<Option<Member>>,
-    slots: HashMap<WorkerId, usize>,
+    slots: Slots,
     cache: CacheIndex,
     decisions: u64,
     /// The last decision or join.
@@ -51,7 +49,7 @@ impl Placer {
             geometry: Geometry { block_tokens: block_tokens.max(1), token_bytes: token_bytes.max(1) },
             link_feedback: true,
             members: Vec::new(),
-            slots: HashMap::new(),
+            slots: Slots::new(),
             cache: CacheIndex::default(),
             decisions: 0,
             last_active: Seconds::NEG_INFINITY,
@@ -88,8 +86,7 @@ impl Placer {
     /// later ones still count on top.
     pub fn report(&mut self, id: WorkerId, load: Load, seen: u64, now: Seconds) {
         if let Some(member) = self.slots.get(&id).and_then(|&slot| self.members[slot].as_mut()) {
-            member.report(load, seen, now);
-            member.foresee(&self.slots);
+            member.report(load, seen, now, &self.slots);
         }
     }
 
@@ -130,8 +127,7 @@ impl Placer {
         for (slot, job) in jobs {
             let Some(member) = &mut self.members[slot] else { continue };
             member.last_chosen = self.decisions;
-            member.add(job, now);
-            member.foresee(&self.slots);
+            member.add(job, now, &self.slots);
         }
         Ok(decision)
     }
@@ -172,8 +168,7 @@ impl Placer {
         let fastest = rivals.map(|member| trial::prefill_time(member, tokens)).fold(Seconds::INFINITY, Seconds::min);
         let start = |member: &mut Member| {
             let job = trial::due(member, tokens, fastest, self.geometry.block_tokens, now)?;
-            member.add(job, now);
-            member.foresee(&self.slots);
+            member.add(job, now, &self.slots);
             Some(Trial { worker: member.id, tokens: job.tokens })
         };
         self.members.iter_mut().flatten().filter(|member| may_prefill(member)).filter_map(start).collect()

@@ -2,7 +2,7 @@
 
 use crate::{
     Candidate, Job, Prediction, Request, Role, Route, Seconds, Task, WorkerId, link::Path, member::Member,
-    outlook::Turn, pages_to_reserve,
+    pages_to_reserve, playback::Turn,
 };
 
 /// A difference under this share of the request's TTFT limit is noise, and must not decide.
@@ -80,7 +80,7 @@ impl<'a> Search<'a> {
         let doubt = member.doubt(self.now) + if self.request.avoid == Some(member.id) { LAST_RESORT } else { 0.0 };
         if member.role == Role::Prefill && tokens <= room {
             let job = self.job(member, Task::Send { to: WorkerId(0), bytes: 0 }, cached);
-            self.senders.push(Sender { member, cached, turn: member.outlook.turn(&job, self.now), doubt });
+            self.senders.push(Sender { member, cached, turn: member.forecast.turn(&job, self.now), doubt });
         }
         if tokens.saturating_add(max_tokens) > room {
             return self.too_large = true;
@@ -92,8 +92,8 @@ impl<'a> Search<'a> {
         let (route, margin) = match member.role {
             Role::Prefill => (Route::Kept { prefill: member.id }, KEEP_MARGIN),
             Role::Decode => {
-                let (bytes, room) = ((tokens - cached) * token_bytes, member.outlook.room(&job, self.now));
-                let scarce = member.outlook.unclaimed() < SCARCE_BELOW.saturating_mul(job.pages);
+                let (bytes, room) = ((tokens - cached) * token_bytes, member.forecast.room(&job, self.now));
+                let scarce = member.forecast.unclaimed() < SCARCE_BELOW.saturating_mul(job.pages);
                 let bias = bias + if scarce { SCARCE_MARGIN * self.unit } else { 0.0 };
                 self.receivers.push(Receiver { member, slot, terms: Terms { bytes, room, bias }, doubt });
                 (Route::Deflected { decode: member.id }, DEFLECT_MARGIN)
@@ -102,7 +102,7 @@ impl<'a> Search<'a> {
         if self.request.needs_pair {
             return;
         }
-        let Turn { reached, admitted, prefilled } = member.outlook.turn(&job, self.now);
+        let Turn { reached, admitted, prefilled } = member.forecast.turn(&job, self.now);
         let (prefill_queue, reserve, prefill) = (reached - self.now, admitted - reached, prefilled - admitted);
         let predicted = Prediction { prefill_queue, prefill, reserve, transfer: 0.0 };
         let score = predicted.ttft() + margin * self.unit + bias;
@@ -171,7 +171,7 @@ impl<'a> Search<'a> {
     /// workers come last, and equals take turns.
     pub(crate) fn least_loaded_pair(&mut self) -> Option<Candidate> {
         let now = self.now;
-        let busy = |sender: &Sender<'_>| sender.member.outlook.busy_until().max(now) + sender.doubt;
+        let busy = |sender: &Sender<'_>| sender.member.forecast.busy_until().max(now) + sender.doubt;
         self.senders.sort_by(|a, b| busy(a).total_cmp(&busy(b)).then(a.member.last_chosen.cmp(&b.member.last_chosen)));
         self.receivers.sort_by_key(|to| (to.doubt > 0.0, to.member.load.jobs.len(), to.member.last_chosen));
         self.pairs().next()
