@@ -61,6 +61,22 @@ fn two_senders_share_the_receivers_link() {
 }
 
 #[test]
+fn bytes_take_a_link_only_once_they_are_ready() {
+    // The short prompt comes second and is computed first, 240 ms before the long one. Its bytes take 5 ms.
+    let requests = [(0, 3000, 2, &[][..]), (50, 100, 2, &[][..])];
+    let transfers = |flags: &str| {
+        let samples = replay(&requests, &format!("--policy split --prefill 2 {flags}"));
+        [0, 1].map(|at| stages(&samples[at])[5])
+    };
+    assert_eq!(transfers("--mode bulk"), [151.0, 6.0]);
+    // With no time for the bytes, only the link's latency is left, however they are sent.
+    assert_eq!(transfers("--mode bulk --link-gbps 1000000"), [1.0, 1.0]);
+    assert_eq!(transfers("--mode layerwise --link-gbps 1000000"), [1.0, 1.0]);
+    // Layer by layer, the short prompt's bytes fit between the long one's layers.
+    assert_eq!(transfers("--mode layerwise --link-gbps 40"), [1.0, 1.0]);
+}
+
+#[test]
 fn short_memory_makes_a_request_wait_or_yield_and_one_that_never_fits_fails() {
     let samples = replay(&[(0, 2500, 101, &[]), (0, 2500, 2, &[]), (0, 4000, 100, &[])], "--policy split");
     assert!(

@@ -21,8 +21,6 @@ pub(super) struct Journal {
     pub(super) samples: Vec<Sample>,
     /// In microseconds, to three digits.
     pub(super) gaps: Histogram<u64>,
-    /// The streams of one step share a gap, so equal ones are counted first.
-    repeated: (Seconds, u64),
     pub(super) ended: usize,
     overhead: Seconds,
     /// The hand-off that took longest from the start of its prefill, and that time.
@@ -33,14 +31,7 @@ impl Journal {
     pub(super) fn new(items: &[&Item], overhead: Seconds) -> Self {
         let sample = |item: &&Item| Sample { due_s: item.at, prompt_tokens: item.prompt, ..Sample::default() };
         let gaps = Histogram::new(3).expect("three digits are allowed");
-        Self {
-            samples: items.iter().map(sample).collect(),
-            gaps,
-            repeated: (0.0, 0),
-            ended: 0,
-            overhead,
-            slowest: None,
-        }
+        Self { samples: items.iter().map(sample).collect(), gaps, ended: 0, overhead, slowest: None }
     }
 
     pub(super) fn add(&mut self, request: usize, stage: Stage, took: Seconds) {
@@ -53,7 +44,8 @@ impl Journal {
     }
 
     pub(super) fn last_token(&mut self, request: usize, now: Seconds, tokens: usize) {
-        (self.samples[request].total_ms, self.samples[request].output_tokens) = (self.since_due(request, now), tokens);
+        self.samples[request].total_ms = self.since_due(request, now);
+        self.samples[request].output_tokens = tokens;
         self.ended += 1;
     }
 
@@ -62,18 +54,12 @@ impl Journal {
         self.ended += 1;
     }
 
-    pub(super) fn gap(&mut self, gap: Seconds) {
-        if gap != self.repeated.0 {
-            self.flush();
-            self.repeated.0 = gap;
+    /// Notes that `streams` have each waited `gap` for a token.
+    pub(super) fn gaps(&mut self, gap: Seconds, streams: usize) {
+        if streams > 0 {
+            // It grows to hold any value.
+            let _ = self.gaps.record_n((gap * 1e6 + 0.5) as u64, streams as u64);
         }
-        self.repeated.1 += 1;
-    }
-
-    pub(super) fn flush(&mut self) {
-        let (gap, count) = std::mem::take(&mut self.repeated);
-        // It grows to hold any value.
-        let _ = self.gaps.record_n((gap * 1e6).round() as u64, count);
     }
 
     fn since_due(&self, request: usize, now: Seconds) -> f64 {

@@ -1,18 +1,20 @@
 //! `kvfabric simulate`: a workload on a modelled cluster, with the real scheduler and the real page accounting.
 
-mod cell;
+mod agenda;
+mod handoff;
 mod job;
 mod journal;
 pub mod measure;
 mod network;
 pub mod plan;
 mod profile;
+mod simulation;
 mod worker;
 
-use cell::Cell;
 use kvfabric_scheduler::{self as scheduler, Slo};
 use profile::{Profile, ProfileFlags};
 use rayon::prelude::*;
+use simulation::Simulation;
 
 use crate::{
     failure::{Failure, Result},
@@ -136,7 +138,8 @@ impl Setup<'_> {
             items[seats[topic.map_or(index, |topic| topic as usize) % seats.len()]].push(item);
         }
         let usual_tokens = workload.mean(|item| item.prompt);
-        let journals = (sizes, &items).into_par_iter().map(|(size, items)| Cell::run(self, size, items, usual_tokens));
+        let journals =
+            (sizes, &items).into_par_iter().map(|(size, items)| Simulation::run(self, size, items, usual_tokens));
         let mut journals = journals.collect::<Result<Vec<_>>>()?.into_iter();
 
         let mut all = journals.next().expect("there is a router");

@@ -1,10 +1,16 @@
-//! A simulated worker. It admits, batches and preempts by the rules of the real one, with the same `Pace` and `Pool`.
+//! A simulated worker: the real one's rules and the real page pool, with steps that take what the profile says.
+
+use std::collections::BTreeMap;
 
 use kvfabric::{DType, Layout, Pool};
-use kvfabric_scheduler::{self as scheduler, Load, Pace, Seconds, Slo, Step, Streams, Task};
+use kvfabric_scheduler::{
+    Load, Seconds,
+    worker::{self as rules, Driver, Event, JobId, Reserved},
+};
 
 use super::{
-    job::{Job, State},
+    Profile,
+    job::Job,
     journal::{Journal, Stage},
 };
 use crate::failure::Result;
@@ -12,255 +18,215 @@ use crate::failure::Result;
 /// What a worker does that the rest of the cluster must hear of.
 pub(super) enum News {
     /// A sender has pages, and starts to prefill.
-    Started(usize),
-    /// A receiver has pages, and lacks the tokens from this one on.
-    Room(usize, usize),
-    /// A step that ends at this time computes a sender's tokens up to this one.
-    Computing(usize, usize, Seconds),
+    Started { request: usize },
+    /// A receiver has pages, and lacks the tokens from `cached` on.
+    Room { request: usize, cached: usize },
+    /// The step that begins computes a sender's tokens before `until`.
+    Computing { request: usize, until: usize },
 }
 
 pub(super) struct Worker {
-    pub(super) pool: Pool,
-    pace: Pace,
-    slo: Slo,
-    page_tokens: usize,
-    /// Both in order of request. `streams` have one token to compute, and `others` are in any other state.
-    streams: Vec<Job>,
-    others: Vec<Job>,
-    /// The start and the end of the step under way.
-    step: Option<(Seconds, Seconds)>,
-    /// Nothing among the others can move until a job comes or goes.
-    settled: bool,
-    /// The router's view of it is out of date.
-    pub(super) changed: bool,
+    rules: rules::Worker,
+    state: State,
+    token_bytes: usize,
 }
 
-fn insert(jobs: &mut Vec<Job>, job: Job) {
-    jobs.insert(jobs.partition_point(|other| other.request < job.request), job);
+/// All but the rules. A job's id is its request's number.
+struct State {
+    pool: Pool,
+    page_tokens: usize,
+    jobs: BTreeMap<JobId, Job>,
+    news: Vec<News>,
+    /// When the last step ended, and so when most streams got their last token.
+    stepped: Seconds,
+    /// The other streams, each with the time of its last token. Those in the step under way are first.
+    newcomers: Vec<(JobId, Seconds)>,
+    newcomers_in_step: usize,
+    /// The router's view of it is out of date.
+    has_changed: bool,
 }
 
 impl Worker {
-    pub(super) fn new(pace: Pace, slo: Slo, pool_tokens: usize, page_tokens: usize) -> Result<Self> {
-        let pool = Pool::new(Layout::latent(1, 1, DType::Fp8).with_block_tokens(1), pool_tokens / page_tokens)?;
-        let (streams, others, step, settled, changed) = Default::default();
-        Ok(Self { pool, pace, slo, page_tokens, streams, others, step, settled, changed })
+    pub(super) fn new(profile: &Profile, page_tokens: usize) -> Result<Self> {
+        let layout = Layout::latent(1, 1, DType::Fp8).with_block_tokens(1);
+        let state = State {
+            pool: Pool::new(layout, profile.pool_tokens / page_tokens)?,
+            page_tokens,
+            jobs: BTreeMap::new(),
+            news: Vec::new(),
+            stepped: 0.0,
+            newcomers: Vec::new(),
+            newcomers_in_step: 0,
+            has_changed: false,
+        };
+        Ok(Self { rules: rules::Worker::new(profile.pace(), page_tokens), state, token_bytes: profile.token_bytes })
     }
 
-    pub(super) fn add(&mut self, job: Job) {
-        insert(&mut self.others, job);
-        self.stir();
+    pub(super) fn pool(&self) -> &Pool {
+        &self.state.pool
+    }
+
+    /// `shared` has a number for each page that other prompts may share.
+    pub(super) fn add(&mut self, job: rules::Job, shared: Vec<u32>, now: Seconds) {
+        self.state.jobs.insert(job.id, Job::new(shared, now));
+        self.rules.add(job);
+        self.mark_changed();
     }
 
     /// A receiver's sender has started.
     pub(super) fn begin(&mut self, request: usize) {
-        let at = self.find(request);
-        self.others[at].state = State::Waiting;
-        self.stir();
+        self.rules.begin(request as JobId);
     }
 
-    /// The request's hand-off has been committed.
-    pub(super) fn landed(&mut self, request: usize, now: Seconds, journal: &mut Journal) {
-        let (at, limit) = (self.find(request), self.slo.inter_token);
-        self.stir();
-        let job = &mut self.others[at];
-        if !job.stays() {
-            return drop(self.others.remove(at));
-        }
-        (job.state, job.done, job.mark) = (State::Arrived, job.tokens, now);
-        let streams = self.streams.iter().chain([&*job]).fold(Streams::default(), |all, job| job.joining(all, limit));
-        let gap = self.step.map_or(0.0, |(_, end)| end - now + self.pace.decode_time(&streams));
-        if gap <= self.pace.step_time(&streams) || job.output == 1 {
-            self.first_token(at, now, journal);
-        }
+    /// A sender's hand-off has been committed.
+    pub(super) fn sent(&mut self, request: usize) {
+        self.rules.remove(request as JobId);
+        self.state.jobs.remove(&(request as JobId));
+        self.mark_changed();
+    }
+
+    /// The same for a receiver.
+    pub(super) fn received(&mut self, request: usize, now: Seconds, journal: &mut Journal) {
+        let id = request as JobId;
+        self.state.job(id).mark = now;
+        self.rules.received(id, now, &mut Turn { state: &mut self.state, journal, now });
+        self.mark_changed();
     }
 
     /// Lets in the jobs that can start, and begins a step unless one is under way. Gives that step's end.
-    pub(super) fn plan(&mut self, now: Seconds, journal: &mut Journal, news: &mut Vec<News>) -> Option<Seconds> {
-        let (limit, idle) = (self.slo.inter_token, self.step.is_none());
-        if idle {
-            self.make_room();
-        }
-        let (mut streams, mut waited) = (Streams::default(), 0.0);
-        for job in &mut self.streams {
-            (streams, waited) = (job.joining(streams, limit), Seconds::max(waited, now - job.mark));
-            job.chunk |= usize::from(idle);
-        }
-        let mut step = Step::decoding(&streams);
-        if !self.settled {
-            step = self.admit(streams, idle.then_some(waited), now, journal, news);
-        }
-        if !idle || step == Step::default() {
-            return None;
-        }
-        let end = now + self.pace.cost.of(&step);
-        let senders = self.others.iter().filter(|job| job.chunk > 0 && !job.stays()).take(if self.settled {
-            0
-        } else {
-            usize::MAX
-        });
-        news.extend(senders.map(|job| News::Computing(job.request, job.done + job.chunk, end)));
-        self.step = Some((now, end));
-        Some(end)
+    pub(super) fn plan(&mut self, now: Seconds, journal: &mut Journal) -> Option<Seconds> {
+        let step = self.rules.plan(now, &mut Turn { state: &mut self.state, journal, now })?;
+        self.state.newcomers_in_step = self.state.newcomers.len();
+        Some(now + self.rules.pace().cost.of(&step))
     }
 
-    pub(super) fn stepped(&mut self, now: Seconds, journal: &mut Journal) {
-        let before = self.streams.len();
-        self.step = None;
-        self.streams.retain_mut(|job| std::mem::take(&mut job.chunk) == 0 || next_token(job, now, journal));
-        if self.streams.len() < before {
-            self.stir();
+    /// What [`plan`](Self::plan) has done that others must hear of.
+    pub(super) fn take_news(&mut self) -> Vec<News> {
+        std::mem::take(&mut self.state.news)
+    }
+
+    pub(super) fn end_step(&mut self, now: Seconds, journal: &mut Journal) {
+        let state = &mut self.state;
+        journal.gaps(now - state.stepped, self.rules.stream_count() - state.newcomers_in_step);
+        for (_, last_token) in state.newcomers.drain(..state.newcomers_in_step) {
+            journal.gaps(now - last_token, 1);
         }
-        for at in (0..if self.settled { 0 } else { self.others.len() }).rev() {
-            let job = &mut self.others[at];
-            self.changed |= job.chunk > 0;
-            job.done += std::mem::take(&mut job.chunk);
-            match job.state {
-                State::Running if job.done == job.tokens && job.produced > 0 => {
-                    let mut job = self.others.remove(at);
-                    next_token(&mut job, now, journal).then(|| insert(&mut self.streams, job));
-                }
-                State::Running if job.done == job.tokens && !job.stays() => {
-                    journal.add(job.request, Stage::Prefill, job.lap(now));
-                    job.state = State::Linked;
-                    job.publish();
-                }
-                State::Running | State::Arrived if job.done == job.tokens => self.first_token(at, now, journal),
-                _ => {}
-            }
-        }
+        state.stepped = now;
+        self.rules.end_step(now, &mut Turn { state, journal, now });
     }
 
-    /// As the real one reports it, with times from `now`. `due` gives a request's on the simulation's clock.
-    pub(super) fn load(&self, now: Seconds, token_bytes: usize, due: impl Fn(usize) -> Seconds) -> Load {
-        let usage = self.pool.usage();
-        let mut load = Load::idle(self.pace, usage.total);
-        (load.free, load.step_age) = (usage.total - usage.held, self.step.map_or(0.0, |(start, _)| now - start));
-        load.jobs.extend(self.streams.iter().chain(&self.others).map(|job| {
-            let task = match job.task {
-                Task::Send { to, bytes } => Task::Send {
-                    to,
-                    bytes: bytes.min(job.held().map_or(bytes, |_| (job.tokens - job.done) * token_bytes)),
-                },
-                Task::Receive { arrives } if job.state != State::Arrived => Task::Receive { arrives: arrives - now },
-                _ => Task::Whole,
-            };
-            let pages = job.held().unwrap_or_else(|| job.pages_needed(self.page_tokens));
-            let mut seen = scheduler::Job::new(task, due(job.request) - now, self.slo.inter_token, job.tokens, pages);
-            let is_stream = job.produced > 0 && job.done + 1 == job.tokens;
-            (seen.done, seen.admitted) = (job.done + usize::from(is_stream), job.held().is_some());
-            seen.output = job.output - job.produced.max(1);
-            seen
-        }));
-        load
+    pub(super) fn mark_changed(&mut self) {
+        self.state.has_changed = true;
     }
 
-    /// Goes through the others in order, each of which counts against the later ones whether or not it is let in.
-    /// With `waited`, a step is being formed.
-    fn admit(
-        &mut self,
-        streams: Streams,
-        waited: Option<Seconds>,
-        now: Seconds,
-        journal: &mut Journal,
-        news: &mut Vec<News>,
-    ) -> Step {
-        let (limit, page_tokens, mut step) = (self.slo.inter_token, self.page_tokens, Step::decoding(&streams));
-        let expects_stream = self.others.iter().any(|job| matches!(job.task, Task::Receive { .. }));
-        let paced = if expects_stream { streams.expecting(limit) } else { streams };
-        let mut budget = waited.map(|waited| self.pace.budget(&paced, waited));
-        let seated = self.others.iter().filter(|job| job.held().is_some() && job.stays());
-        let (mut seats, mut claimed) = (seated.fold(streams, |seats, job| job.joining(seats, limit)), 0);
-        let (usage, mut quiet) = (self.pool.usage(), waited.is_some());
-        let mut free = usage.total - usage.held;
-        for job in &mut self.others {
-            let receives = matches!(job.task, Task::Receive { .. });
-            let budget = budget.as_mut().filter(|budget| !receives && budget.has_room(job.done));
-            if job.state == State::Waiting {
-                let (needed, its_turn) = (job.pages_needed(page_tokens), receives || budget.is_some());
-                let admitted = its_turn
-                    && (claimed == 0 || claimed + needed <= free)
-                    && (!job.stays() || self.pace.fits(&job.joining(seats, limit)))
-                    && job.reserve(&self.pool, page_tokens);
-                seats = if job.stays() { job.joining(seats, limit) } else { seats };
-                if its_turn && !receives && job.produced == 0 {
-                    let stage = if job.refused && job.stays() { Stage::Reserve } else { Stage::PrefillQueue };
-                    journal.add(job.request, stage, job.lap(now));
-                    job.refused = true;
-                }
-                if !admitted {
-                    claimed += needed;
-                    continue;
-                }
-                (free, self.changed) = (usage.total - self.pool.usage().held, true);
-                job.state = if receives { State::Linked } else { State::Running };
-                news.extend(match job.task {
-                    Task::Receive { .. } => Some(News::Room(job.request, job.done)),
-                    _ => (!job.stays()).then_some(News::Started(job.request)),
-                });
-            }
-            quiet &= !matches!(job.state, State::Running | State::Arrived);
-            if let (State::Running, Some(budget)) = (job.state, budget) {
-                job.chunk = budget.take(job.done, job.tokens - job.done);
-                step = step.with_chunk(job.done, job.chunk);
-            }
-        }
-        self.settled = quiet;
-        step
+    /// Whether the router needs a report. One that it has is good for as long as streams only decode.
+    pub(super) fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.state.has_changed)
     }
 
-    /// The request that came last gives up its pages, until every stream has one for its next token.
-    fn make_room(&mut self) {
-        let page_tokens = self.page_tokens;
-        while !self.streams.iter_mut().all(|job| job.make_room(page_tokens)) {
-            let last_stream = self.streams.last().map(|job| job.request);
-            match self
-                .others
-                .iter_mut()
-                .rfind(|job| job.state == State::Running && job.stays() && Some(job.request) > last_stream)
-            {
-                Some(prompt) => prompt.preempt(),
-                None => self.streams.pop().into_iter().for_each(|mut job| {
-                    job.preempt();
-                    insert(&mut self.others, job);
-                }),
-            }
-            self.stir();
-        }
-    }
-
-    fn first_token(&mut self, at: usize, now: Seconds, journal: &mut Journal) {
-        let mut job = self.others.remove(at);
-        journal.add(
-            job.request,
-            if job.state == State::Arrived { Stage::DecodeQueue } else { Stage::Prefill },
-            job.lap(now),
-        );
-        job.publish();
-        (job.task, job.state) = (Task::Whole, State::Running);
-        next_token(&mut job, now, journal).then(|| insert(&mut self.streams, job));
-        self.stir();
-    }
-
-    fn find(&self, request: usize) -> usize {
-        self.others.partition_point(|job| job.request < request)
-    }
-
-    fn stir(&mut self) {
-        (self.settled, self.changed) = (false, true);
+    pub(super) fn load(&self, now: Seconds) -> Load {
+        let usage = self.state.pool.usage();
+        self.rules.load(now, usage.total, usage.total - usage.held, self.token_bytes)
     }
 }
 
-/// Says whether the job goes on.
-fn next_token(job: &mut Job, now: Seconds, journal: &mut Journal) -> bool {
-    let gap = job.lap(now);
-    (job.done, job.tokens, job.produced) = (job.tokens, job.tokens + 1, job.produced + 1);
-    if job.produced > 1 {
-        journal.gap(gap)
-    } else {
-        journal.first_token(job.request, now)
+impl State {
+    fn job(&mut self, id: JobId) -> &mut Job {
+        self.jobs.get_mut(&id).expect("the rules have only jobs that were added here")
     }
-    if job.produced == job.output {
-        journal.last_token(job.request, now, job.output);
+}
+
+/// The worker at one moment, as its rules drive it.
+struct Turn<'a> {
+    state: &'a mut State,
+    journal: &'a mut Journal,
+    now: Seconds,
+}
+
+impl Turn<'_> {
+    fn end_stage(&mut self, job: &rules::Job, stage: Stage) {
+        let took = self.state.job(job.id).lap(self.now);
+        self.journal.add(job.id as usize, stage, took);
     }
-    job.produced < job.output
+
+    fn publish(&mut self, job: &rules::Job) {
+        let pages = job.done / self.state.page_tokens;
+        self.state.job(job.id).publish(pages);
+    }
+
+    fn admitted(&mut self, job: &rules::Job) {
+        let request = job.id as usize;
+        if job.receives() {
+            return self.state.news.push(News::Room { request, cached: job.done });
+        }
+        if job.produced == 0 {
+            self.end_stage(job, if job.was_refused && job.stays() { Stage::Reserve } else { Stage::PrefillQueue });
+        }
+        if !job.stays() {
+            self.state.news.push(News::Started { request });
+        }
+    }
+
+    fn token(&mut self, job: &rules::Job) {
+        if job.produced == 1 {
+            self.end_stage(job, if job.receives() { Stage::DecodeQueue } else { Stage::Prefill });
+            self.journal.first_token(job.id as usize, self.now);
+            self.publish(job);
+        } else {
+            self.journal.gaps(self.state.job(job.id).lap(self.now), 1);
+        }
+        if job.produced < job.max_tokens {
+            self.state.newcomers.push((job.id, self.now));
+        }
+    }
+
+    fn preempted(&mut self, job: &rules::Job) {
+        self.publish(job);
+        self.state.job(job.id).release();
+        let was_stream = job.produced > 0 && job.done + 1 == job.tokens;
+        if was_stream {
+            let newcomer = self.state.newcomers.extract_if(.., |(id, _)| *id == job.id).next();
+            self.state.job(job.id).mark = newcomer.map_or(self.state.stepped, |(_, last_token)| last_token);
+        }
+    }
+}
+
+impl Driver for Turn<'_> {
+    fn free_pages(&self) -> usize {
+        let usage = self.state.pool.usage();
+        usage.total - usage.held
+    }
+
+    fn reserve(&mut self, job: &rules::Job) -> Option<Reserved> {
+        let State { pool, page_tokens, jobs, .. } = &mut *self.state;
+        // The last token is computed even if it is cached, for its logits.
+        let cached = jobs.get_mut(&job.id)?.reserve(pool, job.pages, (job.tokens - 1) / *page_tokens)?;
+        Some(Reserved::new(cached * *page_tokens))
+    }
+
+    fn grow(&mut self, job: &rules::Job) -> bool {
+        self.state.job(job.id).grow(job.pages)
+    }
+
+    fn notice(&mut self, job: &rules::Job, event: Event) {
+        self.state.has_changed = true;
+        match event {
+            Event::Refused if !job.receives() && job.produced == 0 => self.end_stage(job, Stage::PrefillQueue),
+            Event::Admitted => self.admitted(job),
+            Event::Chunk(tokens) if !job.stays() => {
+                self.state.news.push(News::Computing { request: job.id as usize, until: job.done + tokens });
+            }
+            Event::Prefilled => {
+                self.end_stage(job, Stage::Prefill);
+                self.publish(job);
+            }
+            Event::Token => self.token(job),
+            Event::Preempted => self.preempted(job),
+            Event::Finished => {
+                self.journal.last_token(job.id as usize, self.now, job.produced);
+                self.state.jobs.remove(&job.id);
+            }
+            _ => {}
+        }
+    }
 }

@@ -12,9 +12,9 @@ mod job;
 pub(crate) use admission::Admission;
 use batch::Batch;
 pub use driver::{Driver, Event, Reserved};
-pub use job::{Job, JobId};
 pub(crate) use job::State;
 use job::StoreLoad;
+pub use job::{Job, JobId};
 
 use crate::{Answers, Budget, Load, Pace, Seconds, Step, Streams, Task};
 
@@ -50,6 +50,11 @@ impl Worker {
             answers: Answers::default(),
             is_stalled: false,
         }
+    }
+
+    /// Its speed.
+    pub fn pace(&self) -> &Pace {
+        &self.pace
     }
 
     /// Follows a new measurement of its speed.
@@ -180,10 +185,6 @@ impl Worker {
         jobs.extend(self.queue.iter().map(|job| job.report(now, token_bytes, self.answers)));
         let step_age = self.step.map_or(0.0, |step| now - step.start);
         Load { free, step_age, answers: self.answers, jobs, ..Load::idle(self.pace, pages) }
-    }
-
-    pub(crate) fn pace(&self) -> &Pace {
-        &self.pace
     }
 
     pub(crate) fn batch_totals(&self) -> Streams {
