@@ -26,7 +26,7 @@ fn as_a_file<T>(input: &[u8], read: impl FnOnce(PathBuf) -> T) -> T {
 
 /// A request trace.
 pub fn trace(input: &[u8]) -> bool {
-    let items = as_a_file(input, |path| workload::trace::read(&path));
+    let items = as_a_file(input, |path| workload::trace::read(&path, None, Default::default()));
     items.inspect(|items| assert!(items.iter().all(|item| item.at.is_finite() && item.at >= 0.0))).is_ok()
 }
 

@@ -1,40 +1,23 @@
 //! The requests that a load test or a simulation makes: when, how long, and which prefixes they share.
 
-mod fields;
+mod item;
 mod synthetic;
 pub mod trace;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 use fastrand::Rng;
-use kvfabric_scheduler::Seconds;
+pub use item::Item;
 use synthetic::Named;
+use trace::{MAX_REQUESTS, TimeUnit};
 
 use crate::{
     failure::{Failure, Result},
-    flags::{count, number},
+    flags::{count, label, number},
 };
 
-const MAX_REQUESTS: usize = 10_000_000;
-const MAX_TOKENS: usize = 1 << 24;
 const BURST: usize = 8;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Item {
-    pub at: Seconds,
-    pub(crate) prompt: usize,
-    pub(crate) output: usize,
-    /// How the prompt starts. The rest of it is its own.
-    pub(crate) shared: Vec<Passage>,
-}
-
-/// The first `tokens` tokens of an endless text that `name` stands for.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Passage {
-    pub(crate) name: u64,
-    pub(crate) tokens: usize,
-}
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Arrivals {
@@ -51,9 +34,15 @@ pub(crate) struct WorkloadFlags {
     /// A made-up workload [default: chat]
     #[arg(long, value_enum, value_name = "NAME", conflicts_with = "trace")]
     workload: Option<Named>,
-    /// A trace in the format of Mooncake, Azure or BurstGPT
+    /// A trace in the format of Mooncake, Qwen-Bailian, Azure or BurstGPT, which may be compressed
     #[arg(long, value_name = "F")]
     trace: Option<PathBuf>,
+    /// The tokens that each of a trace's hash_ids stands for [default: its format's]
+    #[arg(long, value_name = "N", requires = "trace", value_parser = count::<1_000_000>)]
+    trace_block_tokens: Option<usize>,
+    /// The unit of a trace's times, where they are numbers [default: its format's]
+    #[arg(long, value_enum, value_name = "UNIT", requires = "trace")]
+    trace_time_unit: Option<TimeUnit>,
     /// Mean requests a second [default: a trace's own, or 1]
     #[arg(long, value_name = "R", value_parser = number::<1_000_000>)]
     pub(crate) rate: Option<f64>,
@@ -81,19 +70,16 @@ pub(crate) struct Workload {
 impl WorkloadFlags {
     /// `usual` is the number of requests of a made-up workload, unless the flags say.
     pub(crate) fn build(&self, usual: usize) -> Result<Workload> {
-        let (mut random, named) = (Rng::with_seed(self.seed), self.workload.unwrap_or(Named::Chat));
-        let (mut workload, arrivals) = match &self.trace {
-            Some(path) => {
-                let name = path.file_name().unwrap_or_default().to_string_lossy().into();
-                (Workload { name, items: trace::read(path)? }, self.arrivals)
-            }
+        let mut random = Rng::with_seed(self.seed);
+        let mut arrivals = self.arrivals;
+        let mut workload = match &self.trace {
+            Some(path) => self.read_trace(path)?,
             None => {
-                let suits = if named == Named::Bursts { Arrivals::Bursty } else { Arrivals::Poisson };
-                let items = named.make(self.requests.unwrap_or(usual), &mut random);
-                (Workload { name: crate::flags::label(named), items }, self.arrivals.or(Some(suits)))
+                let named = self.workload.unwrap_or(Named::Chat);
+                arrivals.get_or_insert(if named == Named::Bursts { Arrivals::Bursty } else { Arrivals::Poisson });
+                Workload { name: label(named), items: named.make(self.requests.unwrap_or(usual), &mut random) }
             }
         };
-        workload.items.truncate(self.requests.unwrap_or(usize::MAX));
         workload.items.iter_mut().for_each(|item| item.scale(self.length_scale));
         let rate = self.rate.or(workload.rate()).or(arrivals.map(|_| 1.0));
         arrivals.into_iter().for_each(|arrivals| arrivals.assign(&mut workload.items, &mut random));
@@ -106,6 +92,12 @@ impl WorkloadFlags {
             Some(rate) => workload.at_rate(rate),
             None => workload,
         })
+    }
+
+    fn read_trace(&self, path: &Path) -> Result<Workload> {
+        let overrides = trace::Overrides { block_tokens: self.trace_block_tokens, time_unit: self.trace_time_unit };
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into();
+        Ok(Workload { name, items: trace::read(path, self.requests, overrides)? })
     }
 }
 
@@ -144,67 +136,5 @@ impl Workload {
 
     pub(crate) fn mean(&self, of: impl Fn(&Item) -> usize) -> f64 {
         self.items.iter().map(of).sum::<usize>() as f64 / self.items.len() as f64
-    }
-}
-
-impl Item {
-    /// Passages end where their scaled ends fall, so prompts that shared a prefix still do.
-    fn scale(&mut self, by: f64) {
-        let scaled = |tokens: usize| ((tokens as f64 * by).round() as usize).min(MAX_TOKENS);
-        (self.prompt, self.output) = (scaled(self.prompt).max(1), scaled(self.output).max(1));
-        let mut end = 0;
-        for passage in &mut self.shared {
-            end += passage.tokens;
-            passage.tokens = scaled(end) - scaled(end - passage.tokens);
-        }
-    }
-
-    /// The prompt, as numbers of any size. `salt` changes all of it, and `own` the part that is not shared.
-    pub(crate) fn contents(&self, salt: u64, own: u64) -> impl Iterator<Item = u32> {
-        let passages = self.shared.iter().copied().chain([Passage { name: own, tokens: self.prompt }]);
-        let text = move |Passage { name, tokens }| {
-            let mut random = Rng::with_seed(Rng::with_seed(name).u64(..) ^ salt);
-            std::iter::repeat_with(move || random.u32(..)).take(tokens)
-        };
-        passages.flat_map(text).take(self.prompt)
-    }
-
-    /// A number for each whole page of the shared part. Prompts have the same as far as they have the same text.
-    pub(crate) fn shared_pages(&self, page_tokens: usize) -> Vec<u32> {
-        let (mut pages, mut end, mut story) = (Vec::new(), 0, 0u64);
-        for passage in &self.shared {
-            story = Rng::with_seed(story ^ passage.name ^ (end as u64).rotate_left(40)).u64(..);
-            end += passage.tokens;
-            pages.resize(end.min(self.prompt) / page_tokens, story as u32);
-        }
-        pages
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn prompts_keep_their_shared_prefix_at_any_scale() {
-        let item = |names: [u64; 2]| {
-            let mut item = Item {
-                at: 0.0,
-                prompt: 1100,
-                output: 9,
-                shared: names.map(|name| Passage { name, tokens: 512 }).into(),
-            };
-            item.scale(0.1);
-            item
-        };
-        let (a, b) = (item([1, 2]), item([1, 3]));
-        let alike =
-            |salt, other: &Item| a.contents(0, 7).zip(other.contents(salt, 8)).take_while(|(a, b)| a == b).count();
-        assert_eq!(
-            (a.contents(0, 7).count(), a.output, alike(0, &a), alike(0, &b), alike(1, &a)),
-            (110, 1, 102, 51, 0)
-        );
-        let (a, b) = (a.shared_pages(16), b.shared_pages(16));
-        assert_eq!((a.len(), a.iter().zip(&b).take_while(|(a, b)| a == b).count()), (6, 3));
     }
 }

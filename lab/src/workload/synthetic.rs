@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::{Item, Passage};
+use super::item::{Item, Passage};
 
 /// A conversation's turns are about this many requests apart.
 const CONVERSATIONS: usize = 16;

@@ -2,7 +2,7 @@
 
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 
-use super::MAX_TOKENS;
+use crate::workload::item::MAX_TOKENS;
 
 fn plain(text: &str) -> String {
     text.trim_start_matches('\'').replace([' ', '\u{a0}', '\u{202f}', '\'', '_'], "")
@@ -46,7 +46,7 @@ pub(super) fn number(text: &str, decimal_comma: bool) -> Result<f64, &'static st
         }
         _ => {}
     }
-    text.replace(',', ".").parse().ok().filter(|number: &f64| number.abs() < 1e15).ok_or("is no number")
+    text.replace(',', ".").parse().ok().filter(|number: &f64| number.abs() < 1e19).ok_or("is no number")
 }
 
 /// In nanoseconds. One with no zone is in UTC.
