@@ -26,15 +26,16 @@ fn a_request_holds_no_decode_page_while_it_queues_for_prefill_and_an_urgent_one_
     let server = Server::router(&[&prefill, &decode], &["--policy", "split", "--no-link-feedback"]);
     let urgent_is_done = AtomicBool::new(false);
     let ask = |index, class| server.ask(TEXT, &with(request(index, 400, 1), json!({ "slo": class })));
+    let held = || server.worker(&decode)["pages"]["held"].as_u64().unwrap();
     let overtaken = together(5, |index| {
         if index < 4 {
             ask(index, "batch");
             return urgent_is_done.load(Relaxed);
         }
         eventually("the others have been placed", || server.document("/decisions").as_array().unwrap().len() == 4);
-        eventually("one of them has pages", || server.worker(&decode)["pages"]["held"] != 0);
+        eventually("one of them has pages", || held() > 0);
         // One prompt, and perhaps the one before it, which is giving its token.
-        assert!(server.worker(&decode)["pages"]["held"].as_u64() <= Some(2 * 26));
+        assert!(held() <= 2 * 26);
         ask(index, "agent");
         urgent_is_done.swap(true, Relaxed)
     });

@@ -31,6 +31,7 @@ pub(super) type Workers = BTreeMap<WorkerId, Worker>;
 
 #[derive(Clone)]
 pub(super) struct Placement {
+    pub(super) policy: Policy,
     pub(super) decision: Decision,
     /// Of every worker that the decision names.
     pub(super) names: HashMap<WorkerId, Arc<str>>,
@@ -215,7 +216,7 @@ impl Fleet {
 
     /// Chooses a route. Its workers count as having their jobs, until a report of theirs covers those.
     pub(super) fn decide(&self, request: &Request<'_>) -> Result<Placement, Unplaced> {
-        self.state.lock().decide(request, self.now())
+        self.state.lock().decide(request, self.policy, self.now())
     }
 
     /// Decides, and gives our own workers their jobs. Call [`end`](Self::end) for the result, however it goes.
@@ -226,7 +227,7 @@ impl Fleet {
         (request.may_stop, request.blocks, request.avoid) = (!spec.ignore_eos, &blocks, avoid);
 
         let state = &mut *self.state.lock();
-        let placement = state.decide(&request, self.now())?;
+        let placement = state.decide(&request, self.policy, self.now())?;
         let id = fastrand::u64(..);
         let chosen = placement.decision.chosen;
         let (prefill, decode) = chosen.route.workers();
@@ -277,12 +278,12 @@ impl Fleet {
 }
 
 impl State {
-    fn decide(&mut self, request: &Request<'_>, now: Seconds) -> Result<Placement, Unplaced> {
+    fn decide(&mut self, request: &Request<'_>, policy: Policy, now: Seconds) -> Result<Placement, Unplaced> {
         let decision = self.placer.as_mut().ok_or(Unplaced::NoWorker)?.place(request, now)?;
         let options = decision.candidates.iter().chain([&decision.chosen]);
         let named = options.flat_map(|option| <[_; 2]>::from(option.route.workers()));
         let names = named.filter_map(|id| Some((id, self.workers.get(&id)?.name.clone()))).collect();
-        Ok(Placement { decision, names })
+        Ok(Placement { policy, decision, names })
     }
 
     fn order(&self, to: WorkerId, order: Order) {

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use super::fleet::Placement;
+use super::{Policy, fleet::Placement};
 pub(super) use crate::STAGES;
 use crate::messages::{Arrival, Layers, Prefilled};
 
@@ -55,6 +55,7 @@ pub(super) struct Record {
     pub(super) names: Names,
     pub(super) chosen: Choice,
     options: Vec<Choice>,
+    policy: Policy,
     attempts: usize,
     /// None until the first token.
     pub(super) actual: Option<Actual>,
@@ -102,18 +103,20 @@ impl Record {
         });
         let (chosen, options) =
             (choice(&placed.decision.chosen), placed.decision.candidates.iter().map(choice).collect());
-        Self { names: names.clone(), chosen, options, attempts, actual, layers: None }
+        Self { names: names.clone(), chosen, options, policy: placed.policy, attempts, actual, layers: None }
     }
 
     /// What a response carries.
     pub(super) fn summary(&self) -> Value {
         let (chosen, actual) = (&self.chosen, self.actual.as_ref());
         json!({
+            "policy": kvfabric_command::flags::label(self.policy),
             "route": chosen.route,
             "prefill_worker": chosen.prefill_worker,
             "decode_worker": chosen.decode_worker,
             "attempts": self.attempts,
             "predicted_ttft_ms": chosen.predicted_ttft_ms,
+            "predicted_stages_ms": in_ms(&STAGES[2..], &chosen.predicted_stages_ms),
             "ttft_ms": actual.map(|actual| ms(actual.ttft)),
             "stages_ms": actual.map(|actual| in_ms(&STAGES, &actual.stages)),
             "kv_bytes": actual.map(|actual| actual.bytes),

@@ -1,5 +1,6 @@
 //! `kvfabric bench serve`: a load test of any server with the OpenAI API.
 
+mod account;
 mod stream;
 mod sweep;
 mod target;
@@ -46,7 +47,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: Output) -> Result<()> {
-    let (workload, results) = (args.workload.build(USUAL_REQUESTS)?, args.results.prepare()?);
+    let workload = args.workload.build(USUAL_REQUESTS)?;
+    let results = args.results.prepare()?;
     if args.sweep && workload.rate().is_none() {
         return Err(Failure::input(
             "those requests all come at once, so they have no rate to sweep; use more --requests",
@@ -65,7 +67,8 @@ pub fn run(args: Args, output: Output) -> Result<()> {
 }
 
 async fn measure(args: &Args, workload: Workload) -> Result<Record> {
-    let (target, slo) = (args.target.find().await?, args.slo.get());
+    let target = args.target.find().await?;
+    let slo = args.slo.get();
     let first = Vec::from_iter(workload.items.iter().cycle().take(args.warm_up.into()).cloned());
     let warm_up = target.send_all(&first, Some(1)).await;
     let mut record = match args.sweep {
@@ -81,7 +84,7 @@ async fn measure(args: &Args, workload: Workload) -> Result<Record> {
 async fn pass(target: &Target, workload: &Workload, concurrency: Option<usize>, slo: Slo) -> Record {
     let pace = concurrency.map_or_else(|| workload.describe(), |count| format!("{}, {count} at a time", workload.name));
     output::progress(&format!("Sending {} requests: {pace}", workload.items.len()));
-    let Pass { samples, names, gaps_ms } = target.send_all(&workload.items, concurrency).await;
+    let Pass { samples, names, gaps_ms, serving } = target.send_all(&workload.items, concurrency).await;
     // The router remembers only its latest decisions.
     let split =
         samples.iter().zip(names).rev().take(1000).filter(|(sample, _)| sample.route.as_deref() == Some("split"));
@@ -95,6 +98,7 @@ async fn pass(target: &Target, workload: &Workload, concurrency: Option<usize>, 
         samples,
         gaps_ms,
     );
+    record.serving = serving;
     if let Some(name) = slowest {
         record.layers = Layers::deserialize(&extra(target, &format!("/decisions/{name}")).await["layers"]).ok();
     }
@@ -103,19 +107,24 @@ async fn pass(target: &Target, workload: &Workload, concurrency: Option<usize>, 
 
 /// The record is that of the highest rate that passed, or else of the lowest.
 async fn sweep(target: &Target, mut workload: Workload, slo: Slo, attainment: f64) -> Record {
-    let (mut search, mut levels, mut best) = (Sweep::default(), Vec::new(), None);
+    let mut search = Sweep::default();
+    let mut levels = Vec::new();
+    let mut best = None;
     loop {
-        let (rate, record) = (workload.rate().unwrap_or(1.0), pass(target, &workload, None, slo).await);
+        let rate = workload.rate().unwrap_or(1.0);
+        let record = pass(target, &workload, None, slo).await;
         let passed = record.summary.slo_attainment >= attainment;
         levels.push(Level { rate, summary: record.summary.clone() });
         let kept = best.take().filter(|_| !passed && search.passed.is_some()).unwrap_or(record);
         let Some(next) = search.after(rate, passed) else {
             let mut record: Record = kept;
             levels.sort_by(|a, b| a.rate.total_cmp(&b.rate));
-            (record.levels, record.highest_rate) = (levels, search.passed);
+            record.levels = levels;
+            record.highest_rate = search.passed;
             return record;
         };
-        (workload, best) = (workload.at_rate(next), Some(kept));
+        workload = workload.at_rate(next);
+        best = Some(kept);
     }
 }
 

@@ -7,13 +7,14 @@ use hyper::body::Body;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
+use super::account;
 use crate::{
-    cluster::{
-        STAGES,
-        client::{Events, Fault, Result},
-    },
-    results::Sample,
+    cluster::client::{Events, Fault, Result},
+    results::{Sample, Serving},
 };
+
+/// The reasons with which servers end an answer that is whole. Any other, such as `abort`, is a failure.
+const GOOD_ENDS: [&str; 7] = ["length", "stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence"];
 
 /// What has come of one request so far.
 pub(super) struct Tally {
@@ -21,16 +22,33 @@ pub(super) struct Tally {
     pub(super) sample: Sample,
     /// The response's id.
     pub(super) name: String,
-    /// Each chunk with content: its time in ms, and its tokens if the server says.
-    chunks: Vec<(f64, Option<usize>)>,
+    pub(super) serving: Option<Serving>,
+    asked_tokens: usize,
+    chunks: Vec<Chunk>,
     /// The server's count so far.
     counted: Option<usize>,
     finished: bool,
 }
 
+/// An event with content.
+struct Chunk {
+    at_ms: f64,
+    /// None unless the server says.
+    tokens: Option<usize>,
+}
+
 impl Tally {
-    pub(super) fn new(due: Instant, sample: Sample) -> Self {
-        Self { due, sample, name: String::new(), chunks: Vec::new(), counted: None, finished: false }
+    pub(super) fn new(due: Instant, sample: Sample, asked_tokens: usize) -> Self {
+        Self {
+            due,
+            sample,
+            name: String::new(),
+            serving: None,
+            asked_tokens,
+            chunks: Vec::new(),
+            counted: None,
+            finished: false,
+        }
     }
 
     /// Only a token renews `patience`, so keep-alives cannot hide a stall.
@@ -42,8 +60,12 @@ impl Tally {
         let mut deadline = Instant::now() + patience;
         loop {
             match timeout_at(deadline, events.next()).await {
-                Ok(Ok(Some(event))) if self.take(&event) => deadline = Instant::now() + patience,
-                Ok(Ok(Some(_))) => {}
+                Ok(Ok(Some(event))) => {
+                    if self.take(&event) {
+                        deadline = Instant::now() + patience;
+                    }
+                    self.finished |= is_last(&event)?;
+                }
                 Ok(Err(fault)) => return Err(fault),
                 _ if self.finished && self.chunks.is_empty() => return Err(Fault::new("the answer was empty")),
                 _ if self.finished => return Ok(()),
@@ -55,8 +77,8 @@ impl Tally {
 
     /// Says whether the event had content.
     fn take(&mut self, event: &Value) -> bool {
-        let (choice, count) =
-            (&event["choices"][0], |value: &Value| value.as_u64().map(|count| count.min(1 << 24) as usize));
+        let choice = &event["choices"][0];
+        let count = |value: &Value| value.as_u64().map(|count| count.min(1 << 24) as usize);
         let delta = &choice["delta"];
         let texts = [&choice["text"], &delta["content"], &delta["reasoning_content"], &delta["reasoning"]];
         let ids = choice["token_ids"].as_array().map(Vec::len).filter(|&ids| ids > 0);
@@ -67,13 +89,13 @@ impl Tally {
             let added = counted
                 .zip(self.counted.or(self.chunks.is_empty().then_some(0)))
                 .map(|(now, was)| now.saturating_sub(was));
-            self.chunks.push((self.elapsed_ms(), ids.or(added.filter(|&added| added > 0))));
+            self.chunks.push(Chunk { at_ms: self.elapsed_ms(), tokens: ids.or(added.filter(|&added| added > 0)) });
         }
         self.counted = counted.or(self.counted);
         self.sample.prompt_tokens = count(&event["usage"]["prompt_tokens"]).unwrap_or(self.sample.prompt_tokens);
-        self.finished |= choice["finish_reason"].is_string();
-        if let Some(stages) = event["kvfabric"]["stages_ms"].as_object() {
-            self.sample.stages_ms = Some(STAGES.map(|stage| stages.get(stage).and_then(Value::as_f64).unwrap_or(0.0)));
+        if let Some(stages_ms) = account::stages_ms(&event["kvfabric"]) {
+            self.sample.stages_ms = Some(stages_ms);
+            self.serving = Some(account::serving(&event["kvfabric"]));
             self.sample.route = event["kvfabric"]["route"].as_str().map(|route| format!("{route:.32}").into());
             self.name = format!("{:.128}", event["id"].as_str().unwrap_or_default());
         }
@@ -82,16 +104,18 @@ impl Tally {
 
     /// Completes the sample, and gives the gap before each token but the first, in ms.
     pub(super) fn close(&mut self, outcome: Result<()>) -> Vec<f64> {
-        let told: usize = self.chunks.iter().filter_map(|(_, tokens)| *tokens).sum();
-        let mut untold = self.chunks.iter().filter(|(_, tokens)| tokens.is_none()).count();
+        let told: usize = self.chunks.iter().filter_map(|chunk| chunk.tokens).sum();
+        let mut untold = self.chunks.iter().filter(|chunk| chunk.tokens.is_none()).count();
         // The chunks that did not say share what is left of the server's count. That may be nothing: a last chunk can
         // be text that the server had held back, such as half a character.
         let mut left = self.counted.filter(|&count| count > 0).map_or(untold, |count| count.saturating_sub(told));
-        let (mut gaps, mut last) = (Vec::new(), None);
-        for &(at, tokens) in &self.chunks {
+        let mut gaps = Vec::new();
+        let mut last = None;
+        for &Chunk { at_ms: at, tokens } in &self.chunks {
             let tokens = tokens.unwrap_or_else(|| {
                 let share = (left / untold).max(1).min(left);
-                (left, untold) = (left - share, untold - 1);
+                left -= share;
+                untold -= 1;
                 share
             });
             if tokens == 0 {
@@ -103,14 +127,25 @@ impl Tally {
                 None => std::iter::repeat_n(0.0, tokens - 1),
             });
         }
-        self.sample.ttft_ms = self.chunks.first().map(|(at, _)| *at);
+        self.sample.ttft_ms = self.chunks.first().map(|chunk| chunk.at_ms);
         self.sample.total_ms = last.filter(|_| outcome.is_ok()).unwrap_or_else(|| self.elapsed_ms());
+        self.sample.is_short =
+            outcome.is_ok() && self.counted.is_some_and(|count| (1..self.asked_tokens).contains(&count));
         self.sample.error = outcome.err().map(|fault| fault.message.into());
         if self.sample.error.is_some() { Vec::new() } else { gaps }
     }
 
     fn elapsed_ms(&self) -> f64 {
         self.due.elapsed().as_nanos() as f64 / 1e6
+    }
+}
+
+/// Whether the event ends the answer. It is a fault if the server gave the answer up.
+fn is_last(event: &Value) -> Result<bool> {
+    match event["choices"][0]["finish_reason"].as_str() {
+        None | Some("") => Ok(false),
+        Some(reason) if GOOD_ENDS.iter().any(|good| reason.eq_ignore_ascii_case(good)) => Ok(true),
+        Some(reason) => Err(Fault::new(format!("the server ended the answer with the reason \"{reason:.40}\""))),
     }
 }
 
@@ -133,8 +168,8 @@ mod tests {
             tokio::time::sleep_until(due + Duration::from_millis(at)).await;
             Ok::<_, ()>(Frame::data(Bytes::from(bytes)))
         });
-        let (mut events, mut tally) =
-            (Events::new(StreamBody::new(Box::pin(frames))), Tally::new(due, Sample::default()));
+        let mut events = Events::new(StreamBody::new(Box::pin(frames)));
+        let mut tally = Tally::new(due, Sample::default(), 4);
         let outcome = tally.follow(&mut events, Duration::from_secs(1)).await;
         let gaps = tally.close(outcome);
         (tally.sample, gaps)
@@ -154,6 +189,27 @@ mod tests {
             json!({ "choices": [], "usage": { "completion_tokens": tokens, "prompt_tokens": 3 } })
         );
         [event(json!({ "finish_reason": "length" })), usage.into()].concat()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_answer_that_the_server_gave_up_has_failed() {
+        let ending_with = async |reason: &str| {
+            let last = event(json!({ "text": "b", "finish_reason": reason }));
+            play(vec![(20, text("a")), (30, last), (30, b"data: [DONE]\n\n".into())]).await.0.error
+        };
+        for reason in ["abort", "error", "content_filter", "next_years_reason"] {
+            assert!(ending_with(reason).await.unwrap().contains(reason));
+        }
+        assert_eq!(ending_with("").await.unwrap(), "the stream was cut short");
+        assert_eq!(ending_with("stop").await, None);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_answer_with_fewer_tokens_than_were_asked_for_is_marked() {
+        for (tokens, is_short) in [(3, true), (4, false)] {
+            let (sample, _) = play(vec![(20, text("abc")), (30, end(tokens))]).await;
+            assert_eq!((sample.is_short, sample.error), (is_short, None));
+        }
     }
 
     #[tokio::test(start_paused = true)]

@@ -15,7 +15,7 @@ use crate::{
     },
     failure::{Failure, Result},
     flags::seconds,
-    results::{Sample, quantiles},
+    results::{Sample, Serving, quantiles},
     workload::Item,
 };
 
@@ -68,6 +68,7 @@ pub(crate) struct Pass {
     pub(crate) samples: Vec<Sample>,
     pub(super) names: Vec<String>,
     pub(super) gaps_ms: Vec<f64>,
+    pub(super) serving: Serving,
 }
 
 impl TargetFlags {
@@ -93,16 +94,19 @@ impl Target {
     ///
     /// Every pass has new text, so that none finds an earlier one's prompts in a cache.
     pub(crate) async fn send_all(&self, items: &[Item], concurrency: Option<usize>) -> Pass {
-        let (salt, start, bar) = (fastrand::u64(..), Instant::now(), ProgressBar::new(items.len() as u64));
+        let salt = fastrand::u64(..);
+        let start = Instant::now();
+        let bar = ProgressBar::new(items.len() as u64);
         #[allow(clippy::async_yields_async, reason = "the request runs on, while the next waits for its time")]
         let begin = async |item: &Item| {
-            let (body, planned) = (self.body(item, salt), start + Duration::from_secs_f64(item.at.min(1e9)));
+            let body = self.body(item, salt);
+            let planned = start + Duration::from_secs_f64(item.at.min(1e9));
             let due = if concurrency.is_some() { Instant::now() } else { planned };
             if due > Instant::now() {
                 sleep_until(due).await;
             }
             let sample = Sample { due_s: (due - start).as_secs_f64(), prompt_tokens: item.prompt, ..Sample::default() };
-            tokio::spawn(self.clone().send(body, Tally::new(due, sample)))
+            tokio::spawn(self.clone().send(body, Tally::new(due, sample, item.output)))
         };
         let ended =
             stream::iter(items).then(begin).buffer_unordered(concurrency.unwrap_or(usize::MAX)).inspect(|_| bar.inc(1));
@@ -110,8 +114,9 @@ impl Target {
         bar.finish_and_clear();
         all.sort_by(|(a, _), (b, _)| a.sample.due_s.total_cmp(&b.sample.due_s));
         let gaps_ms = quantiles(all.iter_mut().flat_map(|(_, gaps)| std::mem::take(gaps)).collect());
+        let serving = all.iter().find_map(|(tally, _)| tally.serving).unwrap_or_default();
         let (samples, names) = all.into_iter().map(|(tally, _)| (tally.sample, tally.name)).unzip();
-        Pass { samples, names, gaps_ms }
+        Pass { samples, names, gaps_ms, serving }
     }
 
     async fn send(self, body: Value, mut tally: Tally) -> (Tally, Vec<f64>) {
@@ -126,7 +131,7 @@ impl Target {
     }
 
     fn body(&self, item: &Item, salt: u64) -> Value {
-        let (contents, words) = (item.contents(salt, fastrand::u64(..)), Vec::from_iter(WORDS.split(' ')));
+        let contents = item.contents(salt, fastrand::u64(..));
         let mut body = json!({
             "model": *self.model, "max_tokens": item.output, "temperature": 0,
             "stream": true, "stream_options": { "include_usage": true },
@@ -136,12 +141,14 @@ impl Target {
                 body["prompt"] = contents.map(|n| TOKEN_IDS.start + n % TOKEN_IDS.len() as u32).collect()
             }
             Api::Chat => {
+                let words = Vec::from_iter(WORDS.split(' '));
                 let text = Vec::from_iter(contents.map(|n| words[n as usize % words.len()])).join(" ");
                 body["messages"] = json!([{ "role": "user", "content": text }]);
             }
         }
         if !self.plain {
-            (body["ignore_eos"], body["return_token_ids"]) = (json!(true), json!(true));
+            body["ignore_eos"] = json!(true);
+            body["return_token_ids"] = json!(true);
         }
         body
     }

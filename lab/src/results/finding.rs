@@ -1,69 +1,32 @@
 //! What a run shows, in a few plain sentences.
 
-use serde_json::Value;
-
-use super::{Record, nearest_rank, terminal::time};
-use crate::cluster::STAGES;
-
-/// The server's stages, and then the rest of what the client saw.
-pub(super) const PARTS: [&str; 9] = {
-    let [a, b, c, d, e, f, g, h] = STAGES;
-    [a, b, c, d, e, f, g, h, "client"]
+use super::{
+    parts::{self, Parts},
+    record::Record,
+    serving::{Serving, Stack},
+    units::time,
 };
-const PREFILL: usize = 3;
-/// For each part: what to call it, and what to do about it.
-const ADVICE: [(&str, &str); 9] = [
-    ("Tokenizing", "Give the router more cores."),
-    ("Waiting for a worker", "Workers were starting or failing."),
-    ("Queueing for prefill", "Add prefill capacity, or let the scheduler deflect."),
-    ("Prefill compute", "Only faster compute or more prefix reuse helps."),
-    ("Waiting for decode memory", "Add decode memory, or let the scheduler keep requests on prefill workers."),
-    ("Transfer", "Send layer by layer, or use a faster link."),
-    ("Waiting for a decode step", "Use shorter steps on decode workers."),
-    ("Messaging", "Check the path between the router and its workers."),
-    ("Time outside the server", "Check the network, and that the load generator keeps up."),
-];
-
-pub(super) fn parts(ttft_ms: f64, stages_ms: [f64; 8]) -> [f64; 9] {
-    let outside = (ttft_ms - stages_ms.iter().sum::<f64>()).max(0.0);
-    std::array::from_fn(|at| stages_ms.get(at).copied().unwrap_or(outside))
-}
-
-/// Each part's share of the time to first token, over the requests at or past P95.
-pub(super) fn shares(record: &Record) -> Option<[f64; 9]> {
-    let all = record.by_ttft();
-    let (from, mut sums) = (nearest_rank(&all, 95)?.0, [0.0; 9]);
-    for parts in
-        all.iter().filter(|(ttft, _)| *ttft >= from).filter_map(|(ttft, one)| Some(parts(*ttft, one.stages_ms?)))
-    {
-        sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
-    }
-    let total: f64 = sums.iter().sum();
-    (total > 0.0).then(|| sums.map(|sum| sum / total))
-}
-
-pub(super) fn by_name(values: [f64; 9]) -> Value {
-    PARTS.into_iter().zip(values).collect()
-}
 
 pub(super) fn of(record: &Record) -> String {
-    let (summary, mut sentences) = (&record.summary, Vec::new());
-    match (shares(record), summary.ttft_ms.p95) {
-        (Some(shares), _) => {
-            let worst = (0..shares.len()).max_by(|&a, &b| shares[a].total_cmp(&shares[b])).unwrap_or_default();
-            let ((name, cure), share, saved) = (ADVICE[worst], 100.0 * shares[worst], 50.0 * shares[PREFILL]);
-            let queue = if shares[PREFILL - 1] > 0.05 { " in compute, and also shorten the queue" } else { "" };
-            sentences.push(format!(
-                "{name} is {share:.0}% of the slowest requests' TTFT; a GPU twice as fast would save {saved:.0}%{queue}. {cure}"
-            ));
-        }
+    let summary = &record.summary;
+    let mut sentences = Vec::new();
+    match (parts::shares(record), summary.ttft_ms.p95) {
+        (Some(shares), _) => sentences.push(largest_part(shares, record.serving)),
         (None, p95 @ Some(_)) => {
             sentences.push(format!("P95 TTFT is {}; the server gives no stages to blame.", time(p95)))
         }
         (None, None) => {}
     }
+    let is_split = record.samples.iter().any(|sample| sample.route.as_deref() == Some("split"));
+    if record.serving.stack.is_some() && is_split {
+        sentences.push("Transfer's share is the router's estimate from its links, since no server times it.".into());
+    }
     if let Some(error) = record.samples.iter().find_map(|sample| sample.error.as_ref()) {
         sentences.push(format!("{} of {} requests failed, the first with: {error}.", summary.failed, summary.requests));
+    }
+    let short = record.samples.iter().filter(|sample| sample.is_short).count();
+    if short > 0 {
+        sentences.push(format!("{short} of the answers ended early, so the load was lighter than the workload's."));
     }
     match record.highest_rate {
         Some(rate) => sentences.push(format!("The highest rate found within the SLO is {rate:.3} requests a second.")),
@@ -71,4 +34,93 @@ pub(super) fn of(record: &Record) -> String {
         None => {}
     }
     sentences.join(" ")
+}
+
+fn largest_part(shares: Parts, serving: Serving) -> String {
+    let named = || parts::NAMES.into_iter().zip(shares);
+    let share_of = |wanted| named().find(|(name, _)| *name == wanted).map_or(0.0, |(_, share)| share);
+    let (part, share) = named().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
+    let percent = 100.0 * share;
+    let what = describe(part, serving);
+    let cure = cure(part, serving);
+    // Another stack's stages mix compute with waits, so they do not say what a faster GPU would save.
+    if serving.stack.is_some() {
+        return format!("{what} is {percent:.0}% of the slowest requests' TTFT. {cure}");
+    }
+    let saved = 50.0 * share_of("prefill");
+    let queue = if share_of("prefill_queue") > 0.05 { " in compute, and also shorten the queue" } else { "" };
+    format!(
+        "{what} is {percent:.0}% of the slowest requests' TTFT; a GPU twice as fast would save {saved:.0}%{queue}. {cure}"
+    )
+}
+
+fn describe(part: &str, serving: Serving) -> &'static str {
+    match (part, serving.stack) {
+        ("tokenize", None) => "Tokenizing",
+        ("tokenize", Some(_)) => "Reading the prompt",
+        ("route", _) => "Waiting for a worker",
+        ("prefill_queue", _) => "Queueing for prefill",
+        ("prefill", None) => "Prefill compute",
+        ("prefill", Some(_)) => "Prefill, with any wait inside its server,",
+        ("reserve", _) => "Waiting for decode memory",
+        ("transfer", _) => "Transfer",
+        ("decode_queue", None) => "Waiting for a decode step",
+        ("decode_queue", Some(Stack::Vllm)) => "The decode server's step for the prompt's last token, with its wait,",
+        ("decode_queue", Some(Stack::Sglang)) => "Waiting for the decode server's first token",
+        ("emit", _) => "Messaging",
+        _ => "Time outside the server",
+    }
+}
+
+/// It names a setting only if that is known to be off, and can be turned on.
+fn cure(part: &str, serving: Serving) -> &'static str {
+    let could_adapt = serving.always_splits && serving.stack != Some(Stack::Sglang);
+    match part {
+        "tokenize" if serving.stack.is_some() => "Give the router and the servers more cores.",
+        "tokenize" => "Give the router more cores.",
+        "route" => "Workers were starting or failing.",
+        "prefill_queue" if could_adapt => "Add prefill capacity, or let --policy adaptive deflect.",
+        "prefill_queue" => "Add prefill capacity.",
+        "prefill" if serving.stack.is_some() => "Add prefill capacity, faster compute or more prefix reuse.",
+        "prefill" => "Only faster compute or more prefix reuse helps.",
+        "reserve" if could_adapt => "Add decode memory, or let --policy adaptive keep requests on prefill workers.",
+        "reserve" => "Add decode memory.",
+        "transfer" if serving.sends_in_bulk => "Send layer by layer, or use a faster link.",
+        "transfer" => "Use a faster link.",
+        "decode_queue" => "Add decode capacity, or use shorter steps there.",
+        "emit" => "Check the path between the router and its workers.",
+        _ => "Check the path to the server, and that the load generator keeps up.",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn when_all_is(part: &str, serving: Serving) -> String {
+        largest_part(parts::NAMES.map(|name| f64::from(name == part)), serving)
+    }
+
+    #[test]
+    fn a_setting_is_advised_only_if_it_is_off_and_can_be_turned_on() {
+        let unknown = Serving::default();
+        let all_off = Serving { stack: None, always_splits: true, sends_in_bulk: true };
+        for (part, setting) in [("transfer", "layer by layer"), ("prefill_queue", "adaptive"), ("reserve", "adaptive")]
+        {
+            assert!(when_all_is(part, all_off).contains(setting), "{part}");
+            assert!(!when_all_is(part, unknown).contains(setting), "{part}");
+        }
+        assert!(!when_all_is("prefill_queue", Serving { stack: Some(Stack::Sglang), ..all_off }).contains("adaptive"));
+    }
+
+    #[test]
+    fn every_part_has_its_own_words() {
+        for stack in [None, Some(Stack::Vllm), Some(Stack::Sglang)] {
+            let serving = Serving { stack, ..Serving::default() };
+            for words in [describe, cure] {
+                let distinct = std::collections::HashSet::from(parts::NAMES.map(|part| words(part, serving)));
+                assert_eq!(distinct.len(), parts::NAMES.len());
+            }
+        }
+    }
 }

@@ -3,10 +3,14 @@
 mod charts;
 mod finding;
 mod page;
+mod parts;
 mod perfetto;
 mod record;
+mod sample;
+mod serving;
 mod summary;
 mod terminal;
+mod units;
 
 use std::{
     fs::{File, OpenOptions},
@@ -14,10 +18,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub(crate) use record::{Level, Record, Sample, Source, WorkerStart};
+pub(crate) use record::{Level, Record, Source, WorkerStart};
+pub(crate) use sample::Sample;
 use serde_json::json;
+pub(crate) use serving::{Serving, Stack};
+pub(crate) use summary::Summary;
 pub use summary::quantiles;
-pub(crate) use summary::{Summary, nearest_rank};
 
 use crate::{
     failure::{Failure, Result},
@@ -98,7 +104,7 @@ impl Results<'_> {
         let Record { source, warm_up, levels, highest_rate, .. } = record;
         let more = [
             ("finding", json!(finding::of(record))),
-            ("slowest_stage_shares", json!(finding::shares(record).map(finding::by_name))),
+            ("slowest_stage_shares", json!(parts::shares(record).map(parts::by_name))),
             ("source", json!(source)),
             ("warm_up", json!(warm_up)),
             ("levels", json!(levels)),

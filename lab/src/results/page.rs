@@ -3,9 +3,12 @@
 use minijinja::{Environment, context, value::Serde};
 
 use super::{
-    Record, Sample,
     charts::{self, Chart},
-    finding, nearest_rank, quantiles, terminal,
+    finding, parts,
+    record::Record,
+    sample::Sample,
+    summary::{nearest_rank, quantiles},
+    terminal,
 };
 use crate::failure::{Failure, Result};
 
@@ -32,13 +35,13 @@ fn stages(run: &Record) -> Option<Result<Chart>> {
     let all = run.by_ttft();
     let row = |percent| {
         let (ttft, sample) = nearest_rank(&all, percent)?;
-        Some((format!("P{percent}"), finding::parts(*ttft, sample.stages_ms?).to_vec()))
+        Some((format!("P{percent}"), parts::of(*ttft, sample.stages_ms?).to_vec()))
     };
     let rows = [50, 95, 99].into_iter().map(row).collect::<Option<_>>()?;
     Some(charts::stacks(
         "Where the time to first token went",
         "ms",
-        &Vec::from_iter(finding::PARTS.into_iter().zip(0..)),
+        &Vec::from_iter(parts::NAMES.into_iter().zip(0..)),
         rows,
     ))
 }

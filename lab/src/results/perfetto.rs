@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Record, finding};
+use super::{parts, record::Record};
 
 /// Perfetto's page gets slow past a few hundred thousand slices.
 const MAX_REQUESTS: usize = 20_000;
@@ -21,7 +21,7 @@ pub(super) fn trace(record: &Record) -> Value {
         tracks[track] = at + sample.total_ms;
         let ttft = sample.ttft_ms.unwrap_or(sample.total_ms);
         let before = match sample.stages_ms {
-            Some(stages) => Vec::from_iter(finding::PARTS.into_iter().zip(finding::parts(ttft, stages))),
+            Some(stages) => Vec::from_iter(parts::NAMES.into_iter().zip(parts::of(ttft, stages))),
             None => vec![(if sample.ttft_ms.is_some() { "first token" } else { "failed" }, ttft)],
         };
         for (name, ms) in before.into_iter().chain([("decode", sample.total_ms - ttft)]).filter(|(_, ms)| *ms > 0.0) {

@@ -1,11 +1,11 @@
 //! The record of a run. Within its version it may only gain fields that have a default.
 
-use std::{borrow::Cow, path::Path};
+use std::path::Path;
 
-use kvfabric_scheduler::{Seconds, Slo};
+use kvfabric_scheduler::Slo;
 use serde::{Deserialize, Serialize};
 
-use super::Summary;
+use super::{sample::Sample, serving::Serving, summary::Summary};
 use crate::{
     cluster::messages::{ColdStart, Layers},
     failure::Result,
@@ -30,6 +30,8 @@ pub(crate) struct Record {
     version: u32,
     pub(crate) source: Source,
     pub(crate) title: String,
+    #[serde(default)]
+    pub(crate) serving: Serving,
     pub(crate) slo: Slo,
     pub(crate) summary: Summary,
     pub(crate) warm_up: Option<Summary>,
@@ -42,22 +44,6 @@ pub(crate) struct Record {
     /// One slow hand-off.
     pub(crate) layers: Option<Layers>,
     pub(crate) samples: Vec<Sample>,
-}
-
-/// One request. Times count from when it was due.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Sample {
-    /// From the start of the run.
-    pub(crate) due_s: Seconds,
-    pub(crate) prompt_tokens: usize,
-    pub(crate) output_tokens: usize,
-    pub(crate) ttft_ms: Option<f64>,
-    /// Until its last token, or its failure.
-    pub(crate) total_ms: f64,
-    /// The server's own account, in the order of [`STAGES`](crate::cluster::STAGES).
-    pub(crate) stages_ms: Option<[f64; 8]>,
-    pub(crate) route: Option<Cow<'static, str>>,
-    pub(crate) error: Option<Cow<'static, str>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -75,20 +61,20 @@ pub(crate) struct WorkerStart {
 
 impl Record {
     pub(crate) fn new(source: Source, title: String, slo: Slo, samples: Vec<Sample>, gaps_ms: Vec<f64>) -> Self {
-        let (warm_up, levels, highest_rate, cold_starts, layers) = Default::default();
         let summary = Summary::new(&samples, &gaps_ms, slo);
         Self {
             version: VERSION,
             source,
             title,
+            serving: Serving::default(),
             slo,
             summary,
-            warm_up,
+            warm_up: None,
             gaps_ms,
-            levels,
-            highest_rate,
-            cold_starts,
-            layers,
+            levels: Vec::new(),
+            highest_rate: None,
+            cold_starts: Vec::new(),
+            layers: None,
             samples,
         }
     }
@@ -102,17 +88,6 @@ impl Record {
         let mut all = Vec::from_iter(self.samples.iter().filter_map(|sample| Some((sample.good_ttft()?, sample))));
         all.sort_by(|a, b| a.0.total_cmp(&b.0));
         all
-    }
-}
-
-impl Sample {
-    pub(crate) fn good_ttft(&self) -> Option<f64> {
-        self.ttft_ms.filter(|_| self.error.is_none())
-    }
-
-    pub(super) fn tpot_ms(&self) -> Option<f64> {
-        let ttft = self.good_ttft().filter(|_| self.output_tokens > 1)?;
-        Some((self.total_ms - ttft) / (self.output_tokens - 1) as f64)
     }
 }
 

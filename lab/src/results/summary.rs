@@ -3,7 +3,7 @@
 use kvfabric_scheduler::{Seconds, Slo};
 use serde::{Deserialize, Serialize};
 
-use super::Sample;
+use super::sample::Sample;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Percentiles {
@@ -45,8 +45,8 @@ impl Summary {
             sample.ttft_ms.is_some_and(|ms| within(ms, slo.ttft))
                 && sample.tpot_ms().is_none_or(|ms| within(ms, slo.inter_token))
         };
-        let (met, output_tokens) =
-            (good().filter(in_time).count() as f64, good().map(|sample| sample.output_tokens).sum());
+        let met = good().filter(in_time).count() as f64;
+        let output_tokens = good().map(|sample| sample.output_tokens).sum();
         let of = |value: fn(&Sample) -> Option<f64>| Percentiles::of(&quantiles(good().filter_map(value).collect()));
         let routed = |route| samples.iter().filter(|sample| sample.route.as_deref() == Some(route)).count();
         Self {

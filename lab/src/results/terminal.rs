@@ -1,15 +1,11 @@
 //! A run's figures as a table, for the terminal and for the page.
 
-use super::{Record, Summary, finding, summary::Percentiles};
-
-pub(super) fn time(ms: Option<f64>) -> String {
-    match ms {
-        None => "-".into(),
-        Some(ms) if ms >= 10_000.0 => format!("{:.1} s", ms / 1e3),
-        Some(ms) if ms >= 100.0 => format!("{ms:.0} ms"),
-        Some(ms) => format!("{ms:.1} ms"),
-    }
-}
+use super::{
+    finding,
+    record::Record,
+    summary::{Percentiles, Summary},
+    units::time,
+};
 
 fn spread(Percentiles { p50, p95, p99 }: Percentiles) -> String {
     if p50.is_none() { time(None) } else { [p50, p95, p99].map(time).join(" / ") }
@@ -61,7 +57,8 @@ pub(super) fn render(runs: &[&Record]) -> String {
         text += "\n";
     }
     for level in &runs[0].levels {
-        let (share, p95) = (100.0 * level.summary.slo_attainment, time(level.summary.ttft_ms.p95));
+        let share = 100.0 * level.summary.slo_attainment;
+        let p95 = time(level.summary.ttft_ms.p95);
         text +=
             &format!("{:<28}{share:.0}% within the SLO, P95 TTFT {p95}\n", format!("At {:.3} a second", level.rate));
     }

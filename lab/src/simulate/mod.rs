@@ -111,6 +111,8 @@ pub fn run(args: Args, output: Output) -> Result<()> {
         profile.link_gbps
     );
     record.title = format!("{}: {}; {}", profile.name, cluster.replace(".0000", ""), workload.describe());
+    record.serving.always_splits = policy == Policy::Split;
+    record.serving.sends_in_bulk = mode == Mode::Bulk;
     results.give(&record, output)
 }
 

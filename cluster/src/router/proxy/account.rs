@@ -181,7 +181,9 @@ impl Account {
         self.await_prefill().await;
         let record = self.record();
         self.proxy.router.records.put(record.clone());
-        record.summary()
+        let mut summary = record.summary();
+        summary["stack"] = self.proxy.stack.name().into();
+        summary
     }
 
     /// It waits only once. The call goes on, since a list's later prompts may still be computed.
