@@ -96,6 +96,28 @@ fn the_text_has_a_timeline_and_says_that_the_lane_was_paced() {
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(text.lines().any(|line| line.starts_with("    1 │") && line.contains('█')), "{text}");
     assert!(text.contains("over shm, paced to 0.5 Gb/s,") && !text.contains('\x1b'), "{text}");
+    assert!(text.contains("Sent again in bulk it took "), "{text}");
+}
+
+#[test]
+fn the_prompt_is_shown_and_a_long_one_is_shortened() {
+    let shown = |prompt: &str| {
+        let output = kvfabric(&["demo", "--model", TINY, "--mode", "local", "--prompt", prompt]).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    assert!(shown("Who\nare you?").starts_with("\n> Who\n> are you?\n\n"));
+    let long = shown(&format!("{}?", " the".repeat(252)));
+    assert!(long.lines().any(|line| line.contains(" [9 characters] ") && line.ends_with("the?")), "{long}");
+}
+
+#[test]
+fn only_a_layerwise_run_sends_all_its_kv_again_in_bulk() {
+    let run = |mode| json(&["demo", "--model", TINY, "--mode", mode, "--link-gbps", "0.01", "--max-tokens", "1"]);
+    let layerwise = run("layerwise");
+    // The pacer lets no byte through early, but for a first burst.
+    let paced_ms = layerwise["wire_bytes"].as_f64().unwrap() * 8.0 / 1e4;
+    assert!(layerwise["bulk_ms"].as_f64().unwrap() > paced_ms / 2.0, "{layerwise}");
+    assert!(run("bulk")["bulk_ms"].is_null() && run("local")["bulk_ms"].is_null());
 }
 
 #[test]

@@ -66,18 +66,27 @@ impl Cluster {
             Some(_) => self.children.order(self.decode, &Order::Decode { tokens: prompt.len() })?,
             None => self.children.order(self.decode, &Order::Local { prompt: prompt.to_vec() })?,
         }
-        let (mut trace, mut finished, mut prefilled) = (Trace::default(), false, false);
+        let mut trace = Trace::default();
+        let mut finished = false;
+        let mut prefilled = false;
         while !(finished && prefilled && trace.transfer.is_some() == self.prefill.is_some()) {
             match self.next()? {
                 Event::Reserved { asked, reserved } => {
-                    (trace.asked, trace.reserved) = (asked, reserved);
+                    trace.asked = asked;
+                    trace.reserved = reserved;
                     if let Some(prefill) = self.prefill {
                         self.children.order(prefill, &Order::Prefill { prompt: prompt.to_vec(), layerwise })?;
                     }
                 }
-                Event::Prefilled(times) => (trace.prefill, prefilled) = (times, true),
+                Event::Prefilled(times) => {
+                    trace.prefill = times;
+                    prefilled = true;
+                }
                 Event::Sent(transfer) => trace.transfer = Some(transfer),
-                Event::Decoding { arrived, started } => (trace.arrived, trace.decoding) = (arrived, started),
+                Event::Decoding { arrived, started } => {
+                    trace.arrived = arrived;
+                    trace.decoding = started;
+                }
                 Event::Token(token) => {
                     trace.last_token = Stamp::now();
                     if trace.tokens.is_empty() {
@@ -98,6 +107,15 @@ impl Cluster {
         let Some(prefill) = self.prefill else { return Ok(None) };
         match (self.ask(prefill, &Order::Digest)?, self.ask(self.decode, &Order::Digest)?) {
             (Event::Digest(sent), Event::Digest(received)) => Ok(Some(sent == received)),
+            _ => Err(out_of_turn()),
+        }
+    }
+
+    /// Sends the last prompt's KV again, all at once, and says how long that took. Both workers then drop it.
+    pub(crate) fn time_bulk_transfer(&mut self) -> Result<Duration> {
+        let prefill = self.prefill.ok_or_else(out_of_turn)?;
+        match (self.ask(self.decode, &Order::ReceiveAgain)?, self.ask(prefill, &Order::SendAgain)?) {
+            (Event::Reserved { .. }, Event::Sent(transfer)) => Ok(transfer.exposed),
             _ => Err(out_of_turn()),
         }
     }

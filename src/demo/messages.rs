@@ -36,6 +36,10 @@ pub(crate) enum Order {
     Local { prompt: Vec<u32> },
     /// Answered by `Digest`.
     Digest,
+    /// Send the prompt's KV again, all at once. Answered by `Sent`.
+    SendAgain,
+    /// Receive it in place of the first copy. Answered by `Reserved`.
+    ReceiveAgain,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -33,7 +33,8 @@ pub(crate) fn run(mut args: Args, output: Output) -> Result<()> {
     let text = args.prompt()?;
     args.sampling.sampler()?;
     let checkpoint = Checkpoint::open(&args.engine.model)?;
-    let (tokenizer, config) = (Tokenizer::load(&checkpoint)?, checkpoint.config());
+    let tokenizer = Tokenizer::load(&checkpoint)?;
+    let config = checkpoint.config();
     let prompt = tokenizer.encode_prompt(&text, args.raw)?;
     let room = config.context.saturating_sub(prompt.len());
     let max_tokens = args.max_tokens.unwrap_or(room.clamp(1, DEFAULT_MAX_TOKENS));
@@ -54,15 +55,18 @@ pub(crate) fn run(mut args: Args, output: Output) -> Result<()> {
     };
     setup.engine.model = checkpoint.folder().into();
     let mut cluster = Cluster::start(&setup)?;
-    let (model, device, tokens) = (args.engine.model.display().to_string(), args.engine.place.name(), prompt.len());
+    let model = args.engine.model.display().to_string();
+    let device = args.engine.place.name();
+    let tokens = prompt.len();
     output::progress(&format!("Model  {model} on {device}, with a prompt of {tokens} tokens"));
     if let Some((_, description)) = &cluster.lane {
         output::progress(&format!("Lane   {description}"));
     }
 
+    output.text(&format!("\n{}\n", summary::quote(&text)))?;
+    let mut answer = tokenizer.stream();
     // The clock starts as it would in a server that is up: with the prompt still as text.
-    output.text("\n")?;
-    let (started, mut answer) = (Stamp::now(), tokenizer.stream());
+    let started = Stamp::now();
     let prompt = tokenizer.encode_prompt(&text, args.raw)?;
     let tokenized = Stamp::now();
     let trace = cluster.generate(&prompt, args.mode == Mode::Layerwise, |token| output.text(&answer.push(token)?))?;
@@ -72,8 +76,10 @@ pub(crate) fn run(mut args: Args, output: Output) -> Result<()> {
         return Err(Failure::runtime("the decode worker's KV differs from the prefill worker's; this is a bug"));
     }
 
-    let text = tokenizer.decode(&trace.tokens)?;
-    let request = Request { model, device, prompt, text, started, tokenized, kv_identical };
+    let bulk = (args.mode == Mode::Layerwise).then(|| cluster.time_bulk_transfer()).transpose()?;
+
+    let answer = tokenizer.decode(&trace.tokens)?;
+    let request = Request { model, device, text, prompt, answer, started, tokenized, kv_identical, bulk };
     let summary = Summary::new(&args, request, cluster.lane.take(), &trace);
     let timeline = timeline::draw(config.layers, &trace.prefill, trace.transfer.as_ref());
     output.result(&summary, &format!("\n\n{timeline}\n{}", summary.to_text()))

@@ -18,6 +18,7 @@ use crate::{
 };
 
 const HANDOFF: HandoffId = HandoffId(1);
+const SECOND_HANDOFF: HandoffId = HandoffId(2);
 
 struct Worker<'a> {
     parent: &'a Parent,
@@ -32,26 +33,36 @@ pub(crate) fn work(parent: &Parent) -> Result<()> {
     let fabric = (!worker.setup.local).then(|| worker.listen()).transpose()?;
     parent.tell(&Event::Ready(fabric.as_ref().and_then(Fabric::local_address)))?;
 
-    let (mut peer, mut prompt_kv) = (None, None);
+    let mut peer = None;
+    let mut prompt_kv = None;
     loop {
-        let order = parent.order()?;
-        if let (Order::Digest, Some(pages)) = (&order, prompt_kv.take()) {
-            parent.tell(&Event::Digest(digest(&pages)?))?;
-            continue;
-        }
-        match (order, &fabric, &peer) {
+        match (parent.order()?, &fabric, &peer) {
+            (Order::Digest, ..) => parent.tell(&Event::Digest(digest(prompt_kv.as_ref().ok_or_else(out_of_turn)?)?))?,
             (Order::Connect(address), Some(fabric), _) => {
                 let peer = peer.insert(block_on(fabric.connect(address))?);
                 parent.tell(&Event::Connected { lane: peer.lane().into(), description: peer.describe().into() })?;
             }
             (Order::Prefill { prompt, layerwise }, _, Some(peer)) => {
+                drop(prompt_kv.take());
                 prompt_kv = Some(worker.prefill_and_send(peer, &prompt, layerwise)?);
             }
-            (Order::Decode { tokens }, _, Some(peer)) => prompt_kv = Some(worker.receive_and_decode(peer, tokens)?),
+            (Order::Decode { tokens }, _, Some(peer)) => {
+                drop(prompt_kv.take());
+                prompt_kv = Some(worker.receive_and_decode(peer, tokens)?);
+            }
+            (Order::SendAgain, _, Some(peer)) => worker.send_again(peer, &prompt_kv.take().ok_or_else(out_of_turn)?)?,
+            (Order::ReceiveAgain, _, Some(peer)) => {
+                drop(prompt_kv.take());
+                worker.receive_again(peer)?;
+            }
             (Order::Local { prompt }, ..) => worker.prefill_and_decode(&prompt)?,
-            _ => return Err(Failure::runtime("a worker got its orders out of turn")),
+            _ => return Err(out_of_turn()),
         }
     }
+}
+
+fn out_of_turn() -> Failure {
+    Failure::runtime("a worker got its orders out of turn")
 }
 
 impl<'a> Worker<'a> {
@@ -77,12 +88,14 @@ impl<'a> Worker<'a> {
 
     /// Returns the first token. With a hand-off, each layer is released as soon as it is written.
     fn prefill(&mut self, pages: &mut Pages, prompt: &[u32], handoff: Option<&Sending>) -> Result<(u32, Prefill)> {
-        let (mut times, started) = (LayerTimes::new(self.engine.device()), Stamp::now());
+        let mut times = LayerTimes::new(self.engine.device());
+        let started = Stamp::now();
         let logits = self.engine.prefill(pages, prompt, |kv| {
             handoff.inspect(|handoff| crate::worker::release(handoff, &kv));
             times.note(kv);
         })?;
-        let (token, ended) = (self.sampler.sample(logits, prompt.len())?, Stamp::now());
+        let token = self.sampler.sample(logits, prompt.len())?;
+        let ended = Stamp::now();
         Ok((token, Prefill { started, written: times.finish(), ended }))
     }
 
@@ -106,6 +119,19 @@ impl<'a> Worker<'a> {
         self.decode(&mut pages, u32::from_le_bytes(token), arrived)?;
         pages.truncate(tokens);
         Ok(pages)
+    }
+
+    fn send_again(&self, peer: &Peer, pages: &Pages) -> Result<()> {
+        let report = block_on(peer.send(SECOND_HANDOFF, pages, self.deadline())?.commit_with([]))?;
+        self.parent.tell(&Event::Sent(transfer(report)))
+    }
+
+    fn receive_again(&self, peer: &Peer) -> Result<()> {
+        let asked = Stamp::now();
+        let arriving = peer.receive(SECOND_HANDOFF, self.pool.try_reserve(self.setup.prompt_tokens)?, self.deadline());
+        self.parent.tell(&Event::Reserved { asked, reserved: Stamp::now() })?;
+        block_on(arriving)?;
+        Ok(())
     }
 
     fn prefill_and_decode(&mut self, prompt: &[u32]) -> Result<()> {
@@ -140,7 +166,8 @@ fn transfer(Report { bytes, wire_bytes, queued, wire, exposed, slices, .. }: Rep
 
 fn digest(pages: &Pages) -> Result<String> {
     let layout = pages.pool().layout();
-    let (mut hasher, mut bytes) = (blake3::Hasher::new(), vec![0; layout.heads * layout.head_bytes()]);
+    let mut hasher = blake3::Hasher::new();
+    let mut bytes = vec![0; layout.heads * layout.head_bytes()];
     for layer in 0..layout.layers {
         for (token, part) in (0..pages.tokens()).flat_map(|token| [(token, Part::K), (token, Part::V)]) {
             pages.read(layer, part, token, &mut bytes)?;
