@@ -100,7 +100,7 @@ pub extern "C" fn kvf_operation_free(operation: Option<Box<kvf_operation>>) {
 pub extern "C" fn kvf_peers_of(meeting: Option<&kvf_operation>, out: Option<&mut *mut kvf_peers>) -> kvf_status {
     give(out, || match outcome(meeting)? {
         Outcome::Peers(remotes) => Ok(kvf_peers { remotes }),
-        Outcome::Handoff(_) => Err(Kind::Argument.because("that is a hand-off, and only a meeting has peers")),
+        _ => Err(Kind::Argument.because("that is a hand-off, and only a meeting has peers")),
     })
 }
 
@@ -170,6 +170,6 @@ fn outcome(operation: Option<&kvf_operation>) -> Result<Outcome> {
 pub(crate) fn landed(operation: Option<&kvf_operation>) -> Result<Arc<(Report, Vec<u8>)>> {
     match outcome(operation)? {
         Outcome::Handoff(landed) => Ok(landed),
-        Outcome::Peers(_) => Err(Kind::Argument.because("that is a meeting, and only a hand-off has a report")),
+        _ => Err(Kind::Argument.because("that is a meeting, and only a hand-off has a report")),
     }
 }

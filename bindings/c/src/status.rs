@@ -56,7 +56,7 @@ pub(crate) fn guard(call: impl FnOnce() -> Result<()>) -> kvf_status {
             Kind::Tensor => (KVF_TENSOR, message),
             Kind::Page => (KVF_PAGE, message),
             Kind::Mismatch => (KVF_MISMATCH, message),
-            Kind::Peer => (KVF_PEER, message),
+            Kind::Peer | Kind::Miss => (KVF_PEER, message),
             Kind::Deadline => (KVF_DEADLINE, message),
             Kind::Cancelled => (KVF_CANCELLED, message),
             Kind::Resource => (KVF_RESOURCE, message),

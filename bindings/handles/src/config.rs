@@ -50,6 +50,11 @@ impl Config {
         Ok(Node::new(Fabric::for_regions(device, self.settings.options()?)?, None))
     }
 
+    #[cfg(feature = "store")]
+    pub(crate) fn options(&self) -> Result<kvfabric::Options> {
+        self.settings.options()
+    }
+
     /// # Safety
     ///
     /// As for [`start`](Self::start).

@@ -16,6 +16,7 @@ pub enum Kind {
     Cancelled,
     Resource,
     Closed,
+    Miss,
 }
 
 /// A kind, and a sentence that names the cause.

@@ -17,6 +17,8 @@ mod regions;
 mod settings;
 mod signal;
 mod slot;
+#[cfg(feature = "store")]
+mod store;
 mod tensors;
 
 pub use config::Config;
@@ -29,4 +31,6 @@ pub use operation::{Operation, Outcome};
 pub use planes::{GroupTensors, PlaneTensor};
 pub use queue::Queue;
 pub use regions::{Extents, Fence, Region};
+#[cfg(feature = "store")]
+pub use store::{Answer, Store};
 pub use tensors::Tensor;

@@ -95,10 +95,10 @@ impl Member for Slot<Peer> {
 }
 
 #[derive(Default)]
-struct Members(Mutex<Vec<Weak<dyn Member>>>);
+pub(crate) struct Members(Mutex<Vec<Weak<dyn Member>>>);
 
 impl Members {
-    fn add(&self, member: Weak<dyn Member>) {
+    pub(crate) fn add(&self, member: Weak<dyn Member>) {
         let mut all = self.0.lock();
         if all.len() == all.capacity() {
             all.retain(|member| member.strong_count() > 0);
@@ -106,6 +106,13 @@ impl Members {
             all.reserve(room);
         }
         all.push(member);
+    }
+
+    pub(crate) fn close(&self, why: &str) {
+        let next = || self.0.lock().pop();
+        while let Some(member) = next() {
+            member.upgrade().inspect(|member| member.close(why));
+        }
     }
 
     fn adopt(&self, peers: Vec<Peer>) -> Outcome {
@@ -137,10 +144,7 @@ impl Member for Shared {
     fn close(&self, why: &str) {
         let _alone = self.closing.lock();
         let Some(Open { fabric, cache, region }) = self.open.take() else { return };
-        let next = || self.members.0.lock().pop();
-        while let Some(member) = next() {
-            member.upgrade().inspect(|member| member.close(why));
-        }
+        self.members.close(why);
         region.map(kvfabric::Region::close).into_iter().for_each(block_on);
         drop((cache, fabric));
     }
@@ -274,12 +278,20 @@ impl Node {
         self.0.close(if is_added { "its cache was closed" } else { CLOSED });
     }
 
+    #[cfg(feature = "store")]
+    pub(crate) fn first_fabric(&self) -> Result<Fabric> {
+        self.0.open.with(|open| match open.cache().map(|_| &open.region)? {
+            None => Ok(open.fabric.clone()),
+            Some(_) => Err(Kind::Argument.because("a store serves only the cache that its fabric started with")),
+        })
+    }
+
     fn fabric(&self) -> Result<Fabric> {
         self.0.open.with(|open| Ok(open.fabric.clone()))
     }
 
     /// Has something closed with the whole fabric, or closes it now if this node has been closed meanwhile.
-    fn adopt<M: Member + 'static>(&self, member: M) -> Result<Arc<M>> {
+    pub(crate) fn adopt<M: Member + 'static>(&self, member: M) -> Result<Arc<M>> {
         let member = Arc::new(member);
         let adopted = self.0.open.with(|_| {
             self.0.root.add(Arc::downgrade(&member) as _);
@@ -333,7 +345,7 @@ impl Remote {
     }
 }
 
-fn deadline(seconds: f64) -> Result<Instant> {
+pub(crate) fn deadline(seconds: f64) -> Result<Instant> {
     match (0.0..=LONGEST_TIMEOUT_S).contains(&seconds) {
         true => Ok(Instant::now() + Duration::from_secs_f64(seconds)),
         false => {

@@ -30,9 +30,19 @@ pub enum Outcome {
     Handoff(Arc<(Report, Vec<u8>)>),
     /// Of a meeting.
     Peers(Vec<Remote>),
+    /// Of a call on a store.
+    #[cfg(feature = "store")]
+    Store(crate::Answer),
 }
 
 type Boxed = Pin<Box<dyn Future<Output = Result<Outcome>> + Send>>;
+
+/// Work that holds pages until it has ended, or has been cancelled.
+pub(crate) trait Call: Send {
+    fn poll(&mut self, context: &mut Context) -> Poll<Result<Outcome>>;
+    /// The future is ready once the pages have been let go.
+    fn cancel(self: Box<Self>) -> Pin<Box<dyn Future<Output = ()> + Send>>;
+}
 
 pub(crate) enum Work {
     Open(Sending, Cache),
@@ -41,6 +51,8 @@ pub(crate) enum Work {
     Committed(Pending<Report>),
     Receiving(Pending<Received<State>>),
     Meeting(Boxed),
+    #[cfg_attr(not(feature = "store"), expect(dead_code, reason = "only a store makes calls"))]
+    Calling(Box<dyn Call>),
     Cancelling(Boxed),
     Ended(Result<Outcome>),
 }
@@ -276,6 +288,7 @@ impl Work {
             Self::Open(sending, _) | Self::Writing(sending) => after(sending.cancel(&failure.1), failure),
             Self::Committed(pending) => after(pending.cancel(&failure.1), failure),
             Self::Receiving(pending) => after(pending.cancel(&failure.1), failure),
+            Self::Calling(call) => after(call.cancel(), failure),
             Self::Meeting(_) => Self::Ended(Err(failure)),
             other => other,
         });
@@ -299,6 +312,7 @@ impl Work {
                 let Received { report, note, .. } = end?;
                 Ok(handoff(report, note))
             }),
+            Self::Calling(call) => call.poll(context),
             Self::Meeting(future) | Self::Cancelling(future) => future.as_mut().poll(context),
             Self::Ended(outcome) => return Some(outcome.clone()),
         };

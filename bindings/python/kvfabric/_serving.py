@@ -1,6 +1,6 @@
 """What the plug-ins for vLLM and SGLang spell alike: settings, addresses, and the labels of metrics."""
 
-from .errors import AbortedError, DeadlineError, Error, MismatchError, PeerError, ResourceError
+from .errors import AbortedError, DeadlineError, Error, MismatchError, MissError, PeerError, ResourceError
 
 # Each with its loopback address.
 ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -30,6 +30,7 @@ REASONS = {
     AbortedError: "aborted",
     DeadlineError: "deadline",
     MismatchError: "mismatch",
+    MissError: "miss",
     PeerError: "peer",
     ResourceError: "resource",
 }

@@ -37,5 +37,9 @@ class ResourceError(Error):
     """Memory, a GPU or a limit has run out."""
 
 
+class MissError(Error):
+    """A block is in no store, or its store did not give or take it in time. Compute it, or go on without."""
+
+
 class ClosedError(Error):
     """The fabric is closed, or belongs to the process that forked this one."""

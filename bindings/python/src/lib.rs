@@ -6,6 +6,7 @@ mod dlpack;
 mod node;
 mod operation;
 mod regions;
+mod store;
 
 use std::ops::Deref;
 
@@ -20,6 +21,7 @@ mod _native {
         node::{Allocation, Node, Remote},
         operation::{Operation, Queue},
         regions::{Fence, Region, is_on_gpu},
+        store::{Found, Keys, Store},
     };
 
     #[pymodule_export]
@@ -49,6 +51,7 @@ impl From<Raised> for PyErr {
             Kind::Cancelled => "AbortedError",
             Kind::Resource => "ResourceError",
             Kind::Closed => "ClosedError",
+            Kind::Miss => "MissError",
         };
         Python::attach(|py| match py.import("kvfabric.errors").and_then(|all| all.call_method1(name, (message,))) {
             Ok(exception) => Self::from_value(exception),

@@ -27,7 +27,7 @@ impl Allocation {
 }
 
 #[pyclass(frozen)]
-pub(crate) struct Node(Detached<handles::Node>);
+pub(crate) struct Node(pub(crate) Detached<handles::Node>);
 
 #[derive(FromPyObject)]
 enum Peers {

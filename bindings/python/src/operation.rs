@@ -103,6 +103,7 @@ impl Operation {
             Outcome::Peers(all) => {
                 all.into_iter().map(|remote| Remote(remote.into())).collect::<Vec<_>>().into_py_any(py)
             }
+            Outcome::Store(answer) => crate::store::to_python(py, answer),
             Outcome::Handoff(landed) => Figures::new(&landed.0, &landed.1).into_py_any(py),
         }
     }

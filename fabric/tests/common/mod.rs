@@ -1,5 +1,7 @@
 #![allow(dead_code, reason = "each test file uses its own share")]
 
+pub(crate) mod hybrid;
+
 use std::time::{Duration, Instant};
 
 use kvfabric::{DType, Fabric, Layout, Options, Pages, Peer, Pool, pool::Part};

@@ -85,6 +85,9 @@ class Cache:
             split = 1 if group.is_slot else first.spec.num_states // first.tensor.shape[2]
             self.pagings.append(Paging(str(group.index), group, members, split, stripe))
             self.pagings[-1].check_turns()
+        self.model = model_name(config, settings)
+        if packed := [layer for layer in layers if layer.packing]:
+            self.model += f", mirror false with blocks of {packed[0].group.block_tokens}"
         self.fabric = self.start(config, settings, place)
         self.scratch = self.make_scratch()
         self.peers = Peers(self.fabric)
@@ -92,9 +95,7 @@ class Cache:
 
     def start(self, config: Any, settings: Settings, place: Place) -> Fabric:
         planes = {layer.name: planes_of(layer, config, place) for layer in self.layers}
-        options: dict[str, Any] = settings.of_fabric | {"model": model_name(config, settings)}
-        if packed := [layer for layer in self.layers if layer.packing]:
-            options["model"] += f", mirror false with blocks of {packed[0].group.block_tokens}"
+        options: dict[str, Any] = settings.of_fabric | {"model": self.model}
         if is_pool(self.layers, planes):
             # As a pool, it can also meet a connector that speaks protocol 1.0.
             self.pagings[0].name = POOL_GROUP
@@ -150,6 +151,12 @@ class Cache:
         if layer.mirror and (blocks := chunk.groups.get(layer.group.index)):
             paging = next(paging for paging in self.pagings if paging.group is layer.group)
             layer.mirror.unpack(paging.pages_between(blocks.ids, max(chunk.start, blocks.start), chunk.end))
+
+    def unpack_all(self, groups: dict[int, Blocks]) -> None:
+        """Brings whole blocks of every layer into their mirrors."""
+        for place, layer in enumerate(self.layers):
+            if layer.mirror and (blocks := groups.get(layer.group.index)):
+                self.unpack(place, Chunk(0, blocks.start, blocks.end, groups, None))
 
     @torch.inference_mode()
     def pack(self, paging: Paging, blocks: Blocks) -> None:

@@ -23,6 +23,7 @@ from ._offers import Offers, Prefill
 from ._receiver import Ended
 from ._settings import Settings
 from ._stats import Metrics, Stats
+from ._store_plan import StorePlan
 from ._timing import Timing
 from ._worker import Worker
 
@@ -39,7 +40,7 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
     full ones. Where prompts run in full ones too, those count their layers.
     """
 
-    _cache_hit_source = _versions.hit_source()
+    _cache_hit_source = _versions.hit_source("P2P")
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -50,6 +51,7 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         self.links: dict[str, dict[str, Link]] = {}
         self.control: Control | None = None
         self.timing = Timing()
+        self.store: StorePlan | None = None
         # In a worker.
         self.worker: Worker | None = None
         self.graphs: CountedGraphs | None = None
@@ -58,6 +60,10 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         self.stats = Stats()
         self.news = News()
         self.ended: list[Ended] = []
+        self.missing_blocks: set[int] = set()
+        if self.settings.store:
+            # A store is a cache, so what it lacks must be computed. The scheduler reads this after it has made us.
+            self._kv_transfer_config.kv_load_failure_policy = "recompute"
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
@@ -102,6 +108,8 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         self.offers = Offers(self._vllm_config, self._kv_cache_config, self.groups, kv_cache_manager)
         self.loads = Loads(self._vllm_config, self.groups, kv_cache_manager)
+        if self.settings.store:
+            self.store = StorePlan(self._vllm_config, self.groups, kv_cache_manager, self.settings)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Rank]) -> None:
         self.ranks = [metadata[place] for place in sorted(metadata)]
@@ -109,30 +117,48 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         self.control = next((rank.control for rank in self.ranks if rank.control), None)
         if self.control:
             _background.run(tell_ranks(self.control, [rank.addresses for rank in self.ranks]))
+        if self.store:
+            self.store.connect(self.ranks)
 
     def on_new_request(self, request: Any) -> None:
         self.offers.add(request)
         self.loads.add(request)
         self.timing.add(request)
+        if self.store:
+            self.store.add(request, self.loads.is_handed_off(request))
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self.loads.wanted(request, num_computed_tokens)
+        if tokens == 0 and self.store:
+            tokens = self.store.wanted(request, num_computed_tokens)
         return tokens, bool(tokens)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        is_stored = self.store and self.store.is_loading(request)
+        source = _versions.hit_source("EXTERNAL_UNSPECIFIED") if is_stored else self._cache_hit_source
+        return {source: num_external_tokens} if num_external_tokens else {}
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         """vLLM does not zero these groups' new blocks, which would race with the load."""
-        return tuple(group.index for group in self.groups)
+        groups = self.store.blocks.groups if self.store and self.store.is_loading(request) else self.groups
+        return tuple(group.index for group in groups)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self.loads.start(request, blocks, num_external_tokens)
+        if self.store:
+            self.store.start(request, blocks, num_external_tokens)
 
     def update_state_after_alloc_for_range(self, request: Any, blocks: Any, load_range: Any) -> None:
         self.loads.start(request, blocks, load_range.num_tokens, load_range.start_token)
+        if self.store:
+            self.store.start(request, blocks, load_range.num_tokens, load_range.start_token)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         self.timing.look(scheduler_output)
         orders = self.loads.plan(scheduler_output)
         self.offers.plan(scheduler_output, orders)
+        if self.store:
+            self.store.plan(scheduler_output, orders)
         return orders
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -140,19 +166,30 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
             self.offers.hear(news)
             self.loads.hear(news)
             self.links |= news.links
+            if self.store:
+                self.store.hear(news)
 
     def has_pending_block_frees(self) -> bool:
-        return self.offers.frees_blocks_soon()
+        return bool(self.store and self.store.frees_blocks_soon()) or self.offers.frees_blocks_soon()
 
     def has_pending_push_work(self) -> bool:
-        return bool(self.offers.held or self.offers.withdrawn or self.loads.under_way)
+        is_storing = self.store and self.store.is_busy()
+        return bool(self.offers.held or self.offers.withdrawn or self.loads.under_way or is_storing)
+
+    def reset_cache(self) -> bool | None:
+        """vLLM calls it when the weights may have changed."""
+        if self.store:
+            self.store.forget()
+        return True if self.store else None
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        """It never delays the free, since an offer has its own hold on its blocks."""
+        """It never delays the free, since an offer and a save each have their own hold on their blocks."""
         self.loads.finish(request)
+        if self.store:
+            self.store.finish(request)
         params: dict[str, Any] = {}
         if prefill := self.offers.finish(request, request.status in FINISHED_WELL):
             params = self.params_for_decode(prefill, block_ids)
@@ -202,7 +239,7 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
             "kv_events": _events.port(self._vllm_config),
             "control": self.control.address if self.control else None,
             "probe": {address: place for rank in self.ranks for address, place in rank.scratch.items()},
-        }
+        } | ({"store": stores} if self.store and (stores := self.store.describe()) else {})
 
     # A worker's calls
 
@@ -259,11 +296,13 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         orders = self._get_connector_metadata()
         if self.worker:
-            self.worker.receiver.begin(orders)
+            self.worker.begin_loads(orders)
             return
         # Asleep. An offer that a request left behind runs out its lease.
         self.news.loads_ended.update(load.ticket for load in orders.loads)
         self.ended += [Ended(load.request, whole=False) for load in orders.loads if load.request]
+        self.news.store_ended.update(call.ticket for call in orders.store_loads + orders.store_saves)
+        self.ended += [Ended(load.request, whole=False) for load in orders.store_loads]
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """There is nothing to wait for, since a request runs only once all its layers have landed."""
@@ -295,6 +334,12 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         """vLLM may poll several times before it takes the news."""
         self.news = self.news.aggregate(news)
         self.ended += ended
+        self.missing_blocks.update(block for load in ended for block in load.missing_blocks)
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        missing = self.missing_blocks
+        self.missing_blocks = set()
+        return missing
 
     def build_connector_worker_meta(self) -> News | None:
         news = self.news
@@ -305,6 +350,8 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         return self.stats.take()
 
     def shutdown(self) -> None:
+        if self.store:
+            self.store.close()
         if self.control_server:
             self.control_server.close()
             self.control_server = None

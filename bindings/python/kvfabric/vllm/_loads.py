@@ -67,6 +67,9 @@ class Loads:
             if len(self.seen) > IDS_REMEMBERED:
                 self.seen.popitem(last=False)
 
+    def is_handed_off(self, request: Any) -> bool:
+        return request.request_id in self.leaders or request.request_id in self.followers
+
     def wanted(self, request: Any, cached: int) -> int | None:
         """None asks vLLM to come back later."""
         leader = self.leaders.get(request.request_id)
@@ -93,16 +96,8 @@ class Loads:
             request, min(leader.source.tokens, request.num_prompt_tokens - self.left_to_decode)
         )
         for group in self.groups:
-            load.groups[group.index] = self.place(group, blocks.blocks[group.index], start, start + tokens)
-
-    def place(self, group: Group, blocks: Any, start: int, end: int) -> Blocks:
-        if group.is_slot:
-            return Blocks([group.slot(blocks, end).block_id], 0, end)
-        used = blocks[: -(-end // group.span)]
-        dropped = max((index + 1 for index, block in enumerate(used) if block.is_null), default=0)
-        start = min(max(start, dropped * group.span), end)
-        needed_from = min(max(start, self.managers[group.index].get_num_skipped_tokens(end)), end)
-        return Blocks([block.block_id for block in used], start, end, needed_from)
+            manager = self.managers[group.index]
+            load.groups[group.index] = place(group, manager, blocks.blocks[group.index], start, start + tokens)
 
     def finish(self, request: Any) -> None:
         self.followers.pop(request.request_id, None)
@@ -148,3 +143,14 @@ class Loads:
             blocks = load.groups[group.index]
             if blocks.needed_from > blocks.start and manager.req_to_blocks.get(load.request):
                 manager.num_cached_block[load.request] = -(-blocks.needed_from // group.span)
+
+
+def place(group: Group, manager: Any, blocks: Any, start: int, end: int) -> Blocks:
+    """Where a load of these positions lands among a group's blocks."""
+    if group.is_slot:
+        return Blocks([group.slot(blocks, end).block_id], 0, end)
+    used = blocks[: -(-end // group.span)]
+    dropped = max((index + 1 for index, block in enumerate(used) if block.is_null), default=0)
+    start = min(max(start, dropped * group.span), end)
+    needed_from = min(max(start, manager.get_num_skipped_tokens(end)), end)
+    return Blocks([block.block_id for block in used], start, end, needed_from)

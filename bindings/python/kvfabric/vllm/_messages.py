@@ -21,6 +21,16 @@ class Control:
 
 
 @dataclass
+class StoreRank:
+    """What the scheduler needs to look blocks up for a rank."""
+
+    rank: int
+    model: str
+    groups: dict[int, str]
+    """The fabric's name for each of vLLM's groups."""
+
+
+@dataclass
 class Rank(KVConnectorHandshakeMetadata):
     addresses: list[str | None]
     """For each of vLLM's cache groups, or None where this rank has no layer of it."""
@@ -28,6 +38,7 @@ class Rank(KVConnectorHandshakeMetadata):
     scratch: dict[str, int]
     """For each of its addresses, where in its memory a probe may write."""
     control: Control | None = None
+    store: StoreRank | None = None
 
 
 @dataclass
@@ -111,6 +122,19 @@ class Load:
 
 
 @dataclass
+class StoreCall:
+    """A load from the stores, or a save."""
+
+    ticket: int
+    request: str
+    names: list[bytes]
+    salt: str
+    groups: dict[int, Blocks] = field(default_factory=dict)
+    seconds: float = 0.0
+    """How long a load's tokens would take to compute."""
+
+
+@dataclass
 class Orders(KVConnectorMetadata):
     opened: dict[int, str] = field(default_factory=dict)
     """From each new offer's ticket to its id."""
@@ -122,6 +146,9 @@ class Orders(KVConnectorMetadata):
     declined: list[int] = field(default_factory=list)
     """Loads, of this step or an earlier one."""
     renewed: list[Source] = field(default_factory=list)
+    store_loads: list[StoreCall] = field(default_factory=list)
+    store_saves: list[StoreCall] = field(default_factory=list)
+    store_cancelled: list[int] = field(default_factory=list)
     idle: bool = False
     """Whether the engine has nothing to do but wait for loads."""
 
@@ -141,6 +168,7 @@ class News(KVConnectorWorkerMetadata):
     loads_ended: Counter[int] = field(default_factory=Counter)
     loads_short: set[int] = field(default_factory=set)
     """Those whose windows came without the part of their first block that lies outside the window."""
+    store_ended: Counter[int] = field(default_factory=Counter)
     links: dict[str, dict[str, Link]] = field(default_factory=dict)
     """From each of this worker's addresses to all its peers."""
 
@@ -150,6 +178,7 @@ class News(KVConnectorWorkerMetadata):
             offers_declined=self.offers_declined | other.offers_declined,
             loads_ended=self.loads_ended + other.loads_ended,
             loads_short=self.loads_short | other.loads_short,
+            store_ended=self.store_ended + other.store_ended,
             links=self.links | other.links,
         )
 

@@ -42,6 +42,8 @@ class Ended:
 
     request: str
     whole: bool
+    missing_blocks: list[int] = field(default_factory=list)
+    """Of a load from a store that stopped early. vLLM keeps those before them."""
 
 
 class Receiver:
@@ -57,7 +59,7 @@ class Receiver:
         self.lookups = Lookups()
         self.idle_since = time.monotonic()
 
-    def begin(self, orders: Orders) -> None:
+    def begin(self, orders: Orders, may_wait: bool = True) -> None:
         for load in orders.loads:
             self.loadings[load.ticket] = Loading(load, self.lookups.find(load.source, FRESH_SECONDS))
         for ticket in orders.declined:
@@ -67,7 +69,7 @@ class Receiver:
             self.renew(source)
         if orders.loads or not orders.idle:
             self.idle_since = time.monotonic()
-        elif self.loadings:
+        elif self.loadings and may_wait:
             self.wait()
 
     def renew(self, source: Source) -> None:

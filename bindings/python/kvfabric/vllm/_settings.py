@@ -19,6 +19,7 @@ OWN: dict[str, type] = {
     "advertise_control_port": int,
     "model": str,
     "draft_model": str,
+    "store": str,
     "layerwise": bool,
     "mirror": bool,
     "extensible_cache": bool,
@@ -41,6 +42,7 @@ class Settings:
     advertise_control_port: int = 0
     model: str = ""
     draft_model: str = ""
+    store: str = ""
     layerwise: bool = True
     mirror: bool = True
     extensible_cache: bool = False

@@ -34,7 +34,7 @@ NEEDS = {
     "vllm.forward_context": ["get_forward_context"],
     "vllm.model_executor.layers.attention": ["Attention"],
     "vllm.model_executor.layers.mamba.mamba_utils": ["is_conv_state_dim_first"],
-    "vllm.v1.core.block_pool": ["BlockPool.touch", "BlockPool.free_blocks"],
+    "vllm.v1.core.block_pool": ["BlockPool.touch", "BlockPool.free_blocks", "BlockPool.get_cached_block"],
     "vllm.v1.core.kv_cache_manager": ["KVCacheManager.get_blocks"],
     "vllm.v1.core.sched.output": ["SchedulerOutput.has_sync_kv_loads"],
     "vllm.v1.core.single_type_kv_cache_manager": ["SingleTypeKVCacheManager.get_num_skipped_tokens"],
@@ -112,13 +112,13 @@ def drop_stale_hashes(request: Any, config: Any, cache: Any) -> None:
         del request.block_hashes[request.num_tokens // cache.hash_block_size :]
 
 
-def hit_source() -> Any:
-    """What vLLM's metrics call a load from a peer. Those of 0.31 name no source."""
+def hit_source(name: str) -> Any:
+    """What vLLM's metrics call the place that a load comes from. Those of 0.31 name none."""
     try:
         from vllm.v1.metrics.cache_hit_source import CacheHitSource
     except ModuleNotFoundError:
         return None
-    return CacheHitSource.P2P
+    return CacheHitSource[name]
 
 
 def tells_of_sleep(connector_base: type) -> bool:

@@ -8,12 +8,14 @@ from vllm.logger import init_logger
 
 from ._caches import register
 from ._groups import Group
-from ._messages import News, Rank
+from ._messages import News, Orders, Rank
 from ._planes import Place
 from ._receiver import Ended, Receiver
 from ._sender import Sender
 from ._settings import Settings
 from ._stats import Stats
+from ._store_blocks import block_tokens
+from ._store_worker import StoreWorker
 from ._written import Written
 
 logger = init_logger("vllm.kvfabric")
@@ -35,6 +37,9 @@ class Worker:
         sent = self.caches[0] if len(self.caches) == 1 and not is_copy else None
         self.sender = Sender(sent, Written(sent.layers if sent else [], config), settings, stats)
         self.receiver = Receiver(self.caches, settings, stats, cache.needs_kv_cache_zeroing)
+        self.store: StoreWorker | None = None
+        if settings.store:
+            self.store = StoreWorker(self.caches, block_tokens(config, groups), settings, stats, self.group_count)
         for each in self.caches:
             logger.info("kvfabric has the cache of %d layers at %s", len(each.layers), each.fabric.address)
 
@@ -44,24 +49,39 @@ class Worker:
             for paging in cache.pagings:
                 addresses[paging.group.index] = cache.fabric.address
         scratch = {str(cache.fabric.address): cache.scratch.address for cache in self.caches if cache.scratch}
-        return Rank(addresses, sum(cache.token_bytes() for cache in self.caches), scratch)
+        store = self.store.describe() if self.store else None
+        return Rank(addresses, sum(cache.token_bytes() for cache in self.caches), scratch, store=store)
+
+    def begin_loads(self, orders: Orders) -> None:
+        """An idle engine waits in only one of the two, and only in the store if that has something under way."""
+        if self.store:
+            self.store.begin(orders)
+        self.receiver.begin(orders, may_wait=not (self.store and self.store.is_busy()))
 
     def collect(self) -> tuple[News, list[Ended]]:
         if not self.is_last_stage:
             # With a draft model, vLLM ends a step's saves only on the stage that has the draft.
             self.sender.end_step()
-        news, ended = self.receiver.collect()
         for cache in self.caches:
             for lane in cache.peers.look():
                 self.stats.count("fallbacks", lane)
-        return news.aggregate(self.sender.collect()), ended
+        return self.take_news()
 
     def close(self) -> tuple[News, list[Ended]]:
         """Tells of the hand-offs that this has ended."""
         for cache in self.caches:
             cache.close()
         self.sender.abandon()
+        if self.store:
+            self.store.abandon()
+        return self.take_news()
+
+    def take_news(self) -> tuple[News, list[Ended]]:
         news, ended = self.receiver.collect()
+        if self.store:
+            of_store, loaded = self.store.collect()
+            news = news.aggregate(of_store)
+            ended += loaded
         return news.aggregate(self.sender.collect()), ended
 
 
