@@ -14,7 +14,7 @@ mod soak;
 use std::{io::Write, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
-use kvfabric_cluster::{self as cluster, router, worker};
+use kvfabric_cluster::{self as cluster, router, store, worker};
 use kvfabric_command::{
     failure::{self, Failure},
     flags, model,
@@ -45,9 +45,11 @@ enum Command {
     Worker(worker::Args),
     /// Run a cluster's router, which serves the OpenAI API and places each request
     Router(router::Args),
+    /// Keep KV blocks that workers have evicted, in memory, in CXL memory and on NVMe
+    Store(store::Args),
     /// Check which lanes and devices work on this host
     Doctor(doctor::Args),
-    /// Measure a lane, the engine, or a server under load
+    /// Measure a lane, a store, the engine, or a server under load
     #[command(subcommand)]
     Bench(bench::Command),
     /// Run hand-offs between real processes under seeded faults, and check that no byte is wrong and nothing leaks
@@ -66,6 +68,8 @@ enum Command {
     BenchReceiver,
     #[command(hide = true)]
     BenchSender,
+    #[command(hide = true)]
+    BenchStore,
     #[command(hide = true)]
     ServeWorker,
     #[command(hide = true)]
@@ -94,6 +98,7 @@ fn run() -> Result<(), Failure> {
         Command::Serve(args) => serve::run(args, output),
         Command::Worker(args) => worker::run(args, output),
         Command::Router(args) => router::run(args, output),
+        Command::Store(args) => store::run(args, output),
         Command::Doctor(args) => doctor::run(args, output),
         Command::Bench(command) => bench::run(command, output),
         Command::Soak(args) => soak::run(args, output),
@@ -104,6 +109,7 @@ fn run() -> Result<(), Failure> {
         Command::DemoWorker => child::serve(demo::work),
         Command::BenchReceiver => child::serve(bench::receive_for_parent),
         Command::BenchSender => child::serve(bench::send_for_parent),
+        Command::BenchStore => child::serve(bench::serve_for_parent),
         Command::DoctorListener => child::serve(doctor::listen_for_parent),
         Command::SoakWorker => child::serve(soak::work),
         Command::ServeWorker => child::serve(serve::work),

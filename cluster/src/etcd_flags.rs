@@ -42,6 +42,20 @@ impl EtcdFlags {
         options.client(crate::log()).map_err(Failure::input)
     }
 
+    /// None without etcd. `kind` is as for [`prefix`](Self::prefix).
+    pub(crate) fn enlisting(
+        &self,
+        kind: &str,
+        listen: SocketAddr,
+        address: Option<String>,
+    ) -> Result<Option<Enlisting>> {
+        let Some(etcd) = self.client()? else { return Ok(None) };
+        if address.is_none() && listen.ip().is_unspecified() {
+            return Err(Failure::input(format!("nobody can dial {listen}; give this host's address with --advertise")));
+        }
+        Ok(Some(Enlisting { etcd, prefix: self.prefix(kind), address }))
+    }
+
     /// Of the keys under which the cluster's `workers` or `stores` are listed.
     pub(crate) fn prefix(&self, kind: &str) -> String {
         format!("/kvfabric/{}/{kind}/", self.cluster)

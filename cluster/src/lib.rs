@@ -1,4 +1,4 @@
-//! A cluster's processes: the [`router`] that clients call, our own [`worker`]s, and the `store`.
+//! A cluster's processes: the [`router`] that clients call, our own [`worker`]s, and the [`store`].
 
 #![allow(missing_docs, reason = "only the program uses this crate, and a flag's text would become its help")]
 
@@ -8,6 +8,7 @@ mod flags;
 pub mod messages;
 pub mod router;
 mod signals;
+pub mod store;
 mod wire;
 pub mod worker;
 

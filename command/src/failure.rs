@@ -89,3 +89,13 @@ impl From<serde_json::Error> for Failure {
         io::Error::from(error).into()
     }
 }
+
+impl From<kvfabric_store::Error> for Failure {
+    fn from(error: kvfabric_store::Error) -> Self {
+        match error {
+            kvfabric_store::Error::Fabric(error) => error.into(),
+            kvfabric_store::Error::Invalid(_) => Self::input(error),
+            _ => Self::runtime(error),
+        }
+    }
+}

@@ -55,7 +55,7 @@ fn a_bad_file_names_its_line() {
         ("[worker]\ntransport = 'pigeon'", "line 2: invalid value 'pigeon'"),
         ("[worker]\nlink-gbps = -1", "line 2: invalid value '-1'"),
         ("\n[workers]\nthreads = 1", "line 2: there is no section [workers]"),
-        ("config = 'other.toml'", "line 1: worker or router has no setting"),
+        ("config = 'other.toml'", "line 1: worker or router or store has no setting"),
         ("future = 1\nversion = 2", "line 2: this program reads only version 1"),
     ] {
         fs::write(file.path(), text).unwrap();

@@ -1,4 +1,4 @@
-//! The cluster's configuration file, whose keys are the flags of `worker` and `router`.
+//! The cluster's configuration file, whose keys are the flags of `worker`, `router` and `store`.
 //!
 //! It becomes arguments, so that a value means the same and is checked the same wherever it was written.
 
@@ -23,7 +23,7 @@ use crate::{
 const VERSION: &str = "1";
 /// The flags whose entries may be `file:PATH`.
 const LISTS: [&str; 3] = ["workers", "vllm-prefill", "vllm-decode"];
-const SECTIONS: [&str; 2] = ["worker", "router"];
+const SECTIONS: [&str; 3] = ["worker", "router", "store"];
 
 /// Adds what `--config` names to the arguments, except for flags that they have already.
 pub fn expand(program: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
@@ -58,9 +58,10 @@ impl File<'_> {
             match (SECTIONS.iter().find(|section| key.get_ref() == *section), value.get_ref()) {
                 (Some(section), DeValue::Table(table)) => own.extend(table.iter().map(|entry| (vec![*section], entry))),
                 (None, DeValue::Table(_)) => {
-                    return Err(
-                        self.fault(key.span(), &format!("there is no section [{key}]; use [worker] or [router]"))
-                    );
+                    return Err(self.fault(
+                        key.span(),
+                        &format!("there is no section [{key}]; use [worker], [router] or [store]"),
+                    ));
                 }
                 _ => shared.push((SECTIONS.to_vec(), (key, value))),
             }
@@ -103,7 +104,12 @@ impl File<'_> {
                     Some(path) if LISTS.contains(&long) => {
                         OsString::from_iter(["file:".into(), beside(path).into_os_string()])
                     }
-                    _ if long.ends_with("-file") || long == "model" && beside(text).is_dir() => beside(text).into(),
+                    _ if long.ends_with("-file")
+                        || ["disk", "dax"].contains(&long)
+                        || long == "model" && beside(text).is_dir() =>
+                    {
+                        beside(text).into()
+                    }
                     _ => (**text).into(),
                 }
             }

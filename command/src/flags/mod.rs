@@ -27,6 +27,11 @@ pub fn number<const MAX: u32>(text: &str) -> Result<f64, String> {
     number.ok_or(format!("use a number from 0.0001 to {MAX}"))
 }
 
+/// Parses a size in bytes.
+pub fn bytes(text: &str) -> Result<u64, &'static str> {
+    parse_size::parse_size(text).map_err(|_| "use a size such as 512MiB, 64GiB or 2TB")
+}
+
 /// A choice as the command line spells it.
 pub fn label(choice: impl clap::ValueEnum) -> String {
     choice.to_possible_value().map_or(String::new(), |value| value.get_name().into())

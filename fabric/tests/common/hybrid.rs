@@ -60,10 +60,14 @@ fn rows(cut: Cut, block_tokens: usize) -> usize {
 
 /// All its ranks arrange their memory in the same way.
 pub(crate) fn worker(random: &mut Rng, lane: &str) -> Vec<Rank> {
-    let tensor_size: usize = 1 << random.usize(..3);
-    let stages = random.usize(1..3);
     let turns = 1 << random.usize(..3);
     let block_tokens = 4 * random.usize(1..5);
+    worker_with_pages(random, lane, turns, block_tokens)
+}
+
+pub(crate) fn worker_with_pages(random: &mut Rng, lane: &str, turns: usize, block_tokens: usize) -> Vec<Rank> {
+    let tensor_size: usize = 1 << random.usize(..3);
+    let stages = random.usize(1..3);
     let seed = random.u64(..);
     let coding = if random.bool() { Coding::Lossless } else { Coding::Off };
     let mut ranks = Vec::new();

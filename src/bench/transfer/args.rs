@@ -6,7 +6,7 @@ use clap::{ValueEnum, builder::ArgPredicate};
 use kvfabric::{Key, Options, Pending};
 use serde::{Deserialize, Serialize};
 
-use super::shape::{Named, Shape};
+use crate::bench::shape::{Named, Shape};
 use crate::{
     bad_link::Weather,
     failure::{Failure, Result},

@@ -21,6 +21,7 @@ use super::{
     verdict,
 };
 use crate::{
+    bench::contents,
     child::{self, Children, Parent},
     failure::{Failure, Result},
     flags::Side,
@@ -37,7 +38,7 @@ pub(super) fn run(plan: &Plan, senders: usize, output: Output) -> Result<()> {
         children.next(Instant::now() + CHILD_START)?.ok_or(Failure::runtime("a sender did not start"))?;
         peers.push(block_on(fabric.accept())?);
     }
-    let tables = memory::shuffled(fabric.pool(), Side::Receiver);
+    let tables = contents::shuffled(fabric.pool(), Side::Receiver);
     let claim = |ids| Ok(fabric.pool().claim(ids, plan.shape().blocks * fabric.pool().layout().block_tokens, 0)?);
     let pages = tables.chunks(plan.shape().blocks).take(senders).map(claim).collect::<Result<Vec<_>>>()?;
     let race = Race { start: Barrier::new(senders), arrived: AtomicUsize::new(0), goal: senders * plan.runs };
@@ -51,7 +52,7 @@ pub(super) fn run(plan: &Plan, senders: usize, output: Output) -> Result<()> {
     let (counts, bytes) = (Vec::from_iter(laps.iter().map(|lap| lap.count)), plan.shape().bytes());
     let (all, least) = (counts.iter().sum::<usize>(), counts.iter().copied().min().unwrap_or(0));
     let (gb_per_s, least_share) = ((all * bytes) as f64 / seconds / 1e9, (least * senders) as f64 / all as f64);
-    let verified = laps.iter().try_fold(true, |same, lap| Ok::<_, Failure>(same & memory::verify(&lap.pages)?))?;
+    let verified = laps.iter().try_fold(true, |same, lap| Ok::<_, Failure>(same & contents::verify(&lap.pages, 0)?))?;
     let document = json!({
         "transport": peers[0].lane(), "shape": plan.shape(), "bytes": bytes, "senders": senders, "gb_per_s": gb_per_s,
         "handoffs": counts, "least_share": least_share, "verified": verified,
@@ -100,7 +101,7 @@ impl Race {
 pub(crate) fn send_for_parent(parent: &Parent) -> Result<()> {
     let (plan, secret, address): (Plan, Vec<u8>, SocketAddr) = parent.order()?;
     let mut memory = Memory::claim(&plan, &memory::pool(&plan, Side::Sender)?, Side::Sender)?;
-    memory::fill(&mut memory.timed)?;
+    contents::fill(&mut memory.timed, 0)?;
     let peer = block_on(Fabric::new(memory.pool, plan.options(Some(Key::new(secret)?))?)?.connect(address))?;
     parent.tell(&())?;
     (0..).try_for_each(|number| {

@@ -1,15 +1,15 @@
-//! A benchmark's pool and pages, their contents, and the memory that the process takes besides.
+//! A benchmark's pool and pages, and the memory that the process takes besides.
 
 use std::fs;
 
 use kvfabric::{
     Device, Pages, Pool,
-    pool::{Borrowed, PageId, Part, Segment},
+    pool::{Borrowed, PageId, Segment},
 };
 use kvfabric_cuda::{Buffer, Gpu};
 
 use super::args::Plan;
-use crate::{failure::Result, flags::Side};
+use crate::{bench::contents::shuffled, failure::Result, flags::Side};
 
 pub(super) struct Memory {
     pub(super) pool: Pool,
@@ -44,58 +44,12 @@ impl Memory {
     }
 }
 
-pub(super) fn shuffled(pool: &Pool, side: Side) -> Vec<PageId> {
-    let mut ids: Vec<_> = (0..pool.page_count() as u32).map(PageId).collect();
-    fastrand::Rng::with_seed(side as u64).shuffle(&mut ids);
-    ids
-}
-
 fn one_for_each(layers: usize, len: usize, device: Device) -> Result<Borrowed> {
     let Device::Cuda(ordinal) = device else { return Ok(Borrowed::from_buffers(vec![vec![1; len]; layers])) };
     let buffers: Vec<_> = (0..layers).map(|_| Buffer::new(Gpu::open(ordinal)?, len)).collect::<Result<_, _>>()?;
     let segments = buffers.iter().map(|buffer| Segment { address: buffer.address(), len }).collect();
     // SAFETY: each segment is a whole buffer, and the buffers are the owner.
     Ok(unsafe { Borrowed::new(device, segments, buffers) })
-}
-
-/// Calls `visit` with the bytes that each token should hold, which depend on its place and on nothing else.
-fn each_token(
-    (layers, tokens, len): (usize, usize, usize),
-    mut visit: impl FnMut(usize, Part, usize, &[u8]) -> Result<()>,
-) -> Result<()> {
-    let (mut random, mut bytes) = (fastrand::Rng::with_seed(0), vec![0; len]);
-    for (layer, part) in (0..layers).flat_map(|layer| [(layer, Part::K), (layer, Part::V)]) {
-        for token in 0..tokens {
-            random.fill(&mut bytes);
-            visit(layer, part, token, &bytes)?;
-        }
-    }
-    Ok(())
-}
-
-fn extent(pages: &Pages) -> (usize, usize, usize) {
-    (pages.pool().layout().layers, pages.tokens(), pages.pool().layout().head_bytes())
-}
-
-pub(super) fn fill(pages: &mut Pages) -> Result<()> {
-    each_token(extent(pages), |layer, part, token, bytes| Ok(pages.write(layer, part, token, bytes)?))
-}
-
-/// So that what an earlier sender left cannot pass for this one's.
-pub(super) fn scrub(pages: &mut Pages) -> Result<()> {
-    let zeros = vec![0; extent(pages).2];
-    each_token(extent(pages), |layer, part, token, _| Ok(pages.write(layer, part, token, &zeros)?))
-}
-
-/// Whether every byte is what [`fill`] writes.
-pub(super) fn verify(pages: &Pages) -> Result<bool> {
-    let (mut held, mut same) = (vec![0; extent(pages).2], true);
-    each_token(extent(pages), |layer, part, token, bytes| {
-        pages.read(layer, part, token, &mut held)?;
-        same &= held == bytes;
-        Ok(())
-    })?;
-    Ok(same)
 }
 
 /// This process's peak resident memory, less its own pool and its mapping of the peer's.

@@ -6,7 +6,6 @@ mod memory;
 mod probe;
 mod receiver;
 mod sender;
-mod shape;
 mod talk;
 
 use std::{
@@ -26,6 +25,7 @@ use serde_json::json;
 
 use crate::{
     bad_link::BadLink,
+    bench::contents::{check, verdict},
     child::{self, Children, Parent},
     failure::{Failure, Result},
     flags::Side,
@@ -123,12 +123,4 @@ fn send(args: &Args, options: Options, addresses: Vec<SocketAddr>, output: Outpu
     );
     output.result(&document, &text)?;
     check(verified)
-}
-
-fn verdict(verified: bool) -> &'static str {
-    if verified { "Every byte arrived as it was sent." } else { "SOME BYTES ARRIVED WRONG." }
-}
-
-fn check(verified: bool) -> Result<()> {
-    if verified { Ok(()) } else { Err(Failure::runtime("the received bytes differ from those sent; this is a bug")) }
 }

@@ -11,6 +11,7 @@ use super::{
     receiver, sender,
 };
 use crate::{
+    bench::contents,
     failure::{Failure, Result},
     flags::{DeviceFlags, LaneFlags, Side},
 };
@@ -37,7 +38,7 @@ impl ProbeListener {
         let Self { plan, fabric } = self;
         loop {
             let mut memory = Memory::claim(plan, fabric.pool(), Side::Receiver)?;
-            memory::scrub(&mut memory.timed)?;
+            contents::scrub(&mut memory.timed)?;
             let peer = block_on(fabric.accept())?;
             let outcome = receiver::run(plan, &peer, peer.clone(), memory).and_then(|verdict| check(verdict.verified));
             let said = outcome.map_or_else(|failure| failure.message, |()| "it works".into());

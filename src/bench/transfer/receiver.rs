@@ -11,6 +11,7 @@ use super::{
     talk::{Opening, Series, Talk, Verdict, WARM_UPS},
 };
 use crate::{
+    bench::contents,
     clock::{Stamp, cpu_time},
     failure::Result,
     results::quantiles,
@@ -40,8 +41,12 @@ pub(super) fn run(
     }
     let cpu = cpu_time() - cpu_before;
     let exposed_ms = quantiles(exposed).get(50).copied();
-    let verdict =
-        Verdict { verified: memory::verify(&timed)?, exposed_ms, cpu, beyond_pools: memory::beyond_pools(plan, &pool) };
+    let verdict = Verdict {
+        verified: contents::verify(&timed, 0)?,
+        exposed_ms,
+        cpu,
+        beyond_pools: memory::beyond_pools(plan, &pool),
+    };
     talk.exchange::<()>(&verdict)?;
     // The sender leaves first, so that the verdict cannot be lost with this process.
     block_on(peer.closed());

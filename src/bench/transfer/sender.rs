@@ -19,6 +19,7 @@ use super::{
     talk::{Opening, Series, Talk, Verdict, WARM_UPS},
 };
 use crate::{
+    bench::contents,
     clock::{Stamp, cpu_time, ms},
     failure::Result,
 };
@@ -52,7 +53,7 @@ impl Measured {
 pub(super) fn run(plan: &Plan, peer: &Peer, background_peer: Peer, memory: Memory, one_host: bool) -> Result<Measured> {
     let Memory { pool, mut timed, background } = memory;
     let mut talk = Talk::open(peer, &pool, (plan.shape(), plan.background_blocks()))?;
-    memory::fill(&mut timed)?;
+    contents::fill(&mut timed, 0)?;
     talk.exchange::<()>(&Opening { runs: plan.runs })?;
     let moved = Arc::new(AtomicUsize::new(0));
     if let Some(pages) = background {

@@ -6,7 +6,7 @@ use kvfabric::{HandoffId, Peer, Pool};
 use pollster::block_on;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::shape::Shape;
+use crate::bench::shape::Shape;
 use crate::failure::Result;
 
 pub(super) const WARM_UPS: usize = 2;

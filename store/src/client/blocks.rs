@@ -78,8 +78,9 @@ pub(super) fn block_tokens(outline: &Outline, given: Option<usize>) -> Result<us
     let fits = |tokens: &usize| {
         *tokens > 0 && spans.iter().all(|&span| tokens.is_multiple_of(span) && tokens / span <= MAX_PAGES_IN_A_BLOCK)
     };
-    let is_uneven =
-        |group: &&GroupOutline| group.block_tokens.is_some_and(|it| !it.is_multiple_of(group.stripe.tokens));
+    let is_uneven = |group: &&GroupOutline| {
+        group.stripe.ranks > 1 && group.block_tokens.is_some_and(|it| !it.is_multiple_of(group.stripe.tokens))
+    };
     if let Some(group) = outline.groups.iter().find(is_uneven) {
         return Err(Error::Invalid(format!("a page of group {:?} is not whole turns of its stripe", group.name)));
     }

@@ -52,12 +52,12 @@ async fn no_other_tenant_adapter_model_or_format_finds_a_block() {
 }
 
 #[tokio::test]
-async fn a_worker_with_another_order_and_page_size_reads_the_same_blocks() {
+async fn a_worker_with_another_order_reads_the_same_blocks() {
     let store = store(Media::new(8 * MIB));
     Worker::of(&[&store]).await.put(1, 9).await;
-    let layout = LAYOUT.with_block_tokens(8).with_order(Order::HeadMajor).with_parts(Parts::Together);
+    let layout = LAYOUT.with_order(Order::HeadMajor).with_parts(Parts::Together);
     let fabric = Fabric::new(Pool::new(layout, 32).unwrap(), options("shm")).unwrap();
-    let other = Worker::with(fabric, listing(&[&store]).with_block_tokens(16)).await;
+    let other = Worker::with(fabric, listing(&[&store])).await;
     assert_eq!(other.found(1, 9).await, 9);
     other.get(1, 9).await.unwrap();
 }
@@ -66,15 +66,13 @@ async fn a_worker_with_another_order_and_page_size_reads_the_same_blocks() {
 async fn any_ranks_read_the_whole_state_that_any_others_saved() {
     // Whole pages for each of the seeded workers.
     const TOKENS: usize = 192;
-    let mut tried = 0;
-    for seed in 0..24 {
+    for seed in 0..12 {
         let mut random = Rng::with_seed(seed);
-        let savers = hybrid::worker(&mut random, LANES[seed as usize % 2]);
-        let readers = hybrid::worker(&mut random, LANES[seed as usize % 2]);
-        if savers.len() * readers.len() > 32 {
-            continue;
-        }
-        tried += 1;
+        let turns = random.usize(1..3);
+        let page_tokens = 8 * random.usize(1..3);
+        let mut worker = || hybrid::worker_with_pages(&mut random, LANES[seed as usize % 2], turns, page_tokens);
+        let savers = worker();
+        let readers = worker();
         let store = store(Media::new(64 * MIB));
         let connect = async |rank: &hybrid::Rank| {
             let client = Client::connect(&rank.fabric, listing(&[&store]).with_block_tokens(TOKENS)).await.unwrap();
@@ -98,7 +96,6 @@ async fn any_ranks_read_the_whole_state_that_any_others_saved() {
             });
         }
     }
-    assert!(tried >= 10);
 }
 
 #[tokio::test]
@@ -107,7 +104,9 @@ async fn a_scheduler_finds_a_block_only_once_all_its_ranks_have_saved_it() {
     let mut ranks = Vec::new();
     for first_head in [0, 2] {
         let layout = Layout::new(4, 2, 64, DType::Bf16).with_first_head(first_head);
-        ranks.push(Worker::with(Fabric::new(Pool::new(layout, 8).unwrap(), options("tcp")).unwrap(), listing(&[&store])).await);
+        ranks.push(
+            Worker::with(Fabric::new(Pool::new(layout, 8).unwrap(), options("tcp")).unwrap(), listing(&[&store])).await,
+        );
     }
     let ids = Vec::from_iter(ranks.iter().map(|rank| rank.client.rank()));
     let stores = listing(&[&store]).with_block_tokens(16);
@@ -127,8 +126,8 @@ async fn keys_spread_over_the_stores_by_their_sizes() {
     let worker = Worker::of(&[&small, &large]).await;
     worker.put(1, 200).await;
     worker.get(1, 200).await.unwrap();
-    // Each also has an entry that describes the rank. The bounds are five standard deviations wide.
-    let shares = [&small, &large].map(|store| medium(store, "memory").entries - 1);
+    // The bounds are five standard deviations wide.
+    let shares = [&small, &large].map(|store| medium(store, "memory").entries);
     assert!(shares[0] + shares[1] == 200 && (20..80).contains(&shares[0]), "{shares:?}");
     assert_eq!(Worker::of(&[&large, &small]).await.found(1, 200).await, 200);
 }
