@@ -15,7 +15,7 @@ use std::{
 
 use common::{assert_fails, json, kvfabric};
 use fastrand::Rng;
-use kvfabric::{Fabric, Options, Pool};
+use kvfabric::{Fabric, Pool};
 use kvfabric_store::{Client, ClientOptions, Error, Key, Scope};
 use pages::{LAYOUT, filled, holds};
 use pollster::block_on;
@@ -66,7 +66,7 @@ struct Worker {
 impl Worker {
     fn of(store: &Store, lane: &str) -> Self {
         let fabric =
-            Fabric::new(Pool::new(LAYOUT, 4 * BLOCKS).unwrap(), Options::new("model").with_lane(lane)).unwrap();
+            Fabric::new(Pool::new(LAYOUT, 4 * BLOCKS).unwrap(), pages::options(lane)).unwrap();
         let stores = ClientOptions::new(store.ready["address"].as_str().unwrap());
         Self { pool: fabric.pool().clone(), client: block_on(Client::connect(&fabric, stores)).unwrap() }
     }
@@ -165,6 +165,34 @@ fn kills_full_devices_and_flipped_bits_give_no_wrong_byte() {
     }
     println!("{kills} kills, {flips} flips, {saved} puts: {hits} hits, {survivors} across a kill, {misses} misses");
     assert!(saved * (256 << 10) > 2 * DEVICE_BYTES && survivors > 0 && misses > 0);
+}
+
+#[test]
+fn real_devices_keep_blocks_across_a_kill() {
+    if !pages::in_guest() {
+        return pages::say_skipped("an NVMe-oF namespace and a DAX device", "scripts/test-verbs has them");
+    }
+    assert_eq!(std::fs::read_to_string("/sys/class/nvme/nvme0/transport").unwrap(), "tcp\n");
+    let long = Duration::from_secs(60);
+    for (medium, device, lane) in [("disk", "/dev/nvme0n1", "rdma"), ("dax", "/dev/dax0.0", "tcp")] {
+        let flag = format!("--{medium}");
+        let flags = ["--memory", "2MiB", "--metrics", "127.0.0.1:0", "--peer-timeout", "60", &flag, device];
+        let first = Store::start(&flags);
+        let worker = Worker::of(&first, lane);
+        for request in 0..12 {
+            worker.put(request, long).unwrap();
+            // A DAX device gets a block only when memory has moved on by five eighths.
+            let due = request.saturating_sub(5) * BLOCKS as u64;
+            while first.metric(&format!("{medium}_written_bytes_total")) < due * (64 << 10) {}
+        }
+        assert_fails(kvfabric(&["store", "--listen", "127.0.0.1:0"]).args(flags).output().unwrap(), 2, "in use");
+        drop(first);
+
+        let second = Store::start(&flags);
+        let worker = Worker::of(&second, lane);
+        assert!((0..4).all(|request| worker.get(request, long)), "{medium}");
+        assert_eq!(second.metric(&format!("{medium}_read_bytes_total")), 4 * (256 << 10));
+    }
 }
 
 #[test]

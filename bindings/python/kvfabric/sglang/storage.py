@@ -28,7 +28,8 @@ class KvfabricStorage(HiCacheStorage):
             raise ArgumentError("the kvfabric store keeps each rank's pages whole; leave out the unified key scheme")
         self.config = config
         self.stores: str = extra["store"]
-        self.model: str = extra.get("model") or config.model_name or ""
+        # SGLang's name has the KV dtype and the pools' format in it.
+        self.model = f"{config.model_name} {extra.get('weights', '')}"
         self.network = {name: extra[name] for name in OF_THE_FABRIC if name in extra}
         self.pools: dict[str, HostPool] = {}
 
@@ -52,9 +53,7 @@ class KvfabricStorage(HiCacheStorage):
             "context": (config.attn_cp_rank, config.attn_cp_size),
             "turn": (config.dcp_rank, config.dcp_size),
         }
-        device_pool = getattr(pool, "device_pool", None)
-        dtypes = [getattr(device_pool, "dtype", None), getattr(pool, "dtype", None)]
-        return f"SGLang: {self.model}, {pool_name} {getattr(pool, 'layout', '')} {pool.page_size} {dtypes} {ranks}"
+        return f"SGLang: {self.model}, {pool_name} {getattr(pool, 'layout', '')} {pool.page_size} {ranks}"
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -88,7 +87,7 @@ class KvfabricStorage(HiCacheStorage):
         return {each.name: self.pools[each.name].put(each.keys or [], each.host_indices) for each in transfers}
 
     def clear(self) -> NoReturn:
-        raise ArgumentError('other servers share the stores; to leave their pages behind, give a new "model"')
+        raise ArgumentError('other servers share the stores; to leave their pages behind, give a new "weights"')
 
     def close(self) -> None:
         for pool in self.pools.values():
