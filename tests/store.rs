@@ -65,8 +65,7 @@ struct Worker {
 
 impl Worker {
     fn of(store: &Store, lane: &str) -> Self {
-        let fabric =
-            Fabric::new(Pool::new(LAYOUT, 4 * BLOCKS).unwrap(), pages::options(lane)).unwrap();
+        let fabric = Fabric::new(Pool::new(LAYOUT, 4 * BLOCKS).unwrap(), pages::options(lane)).unwrap();
         let stores = ClientOptions::new(store.ready["address"].as_str().unwrap());
         Self { pool: fabric.pool().clone(), client: block_on(Client::connect(&fabric, stores)).unwrap() }
     }
@@ -209,7 +208,7 @@ fn flags_that_cannot_work_are_refused_by_name() {
     let cases: [(&[&str], &str); 7] = [
         (&["store", "--memory", "much"], "a size such as"),
         (&["store", "--memory", "64"], "at least 1 MiB"),
-        (&["store", "--memory", "900TiB"], "memory"),
+        (&["store", "--memory", "100TiB"], "memory"),
         (&["store", "--listen", "0.0.0.0:0"], "key"),
         (&["store", "--coding", "fp8"], "exact bytes"),
         (&["store", "--listen", "127.0.0.1:0", "--memory", "1MiB", "--disk", "Cargo.toml"], "other than a store"),

@@ -34,6 +34,7 @@ mod placer;
 mod playback;
 mod request;
 mod search;
+mod stores;
 mod trial;
 #[doc(hidden)]
 pub mod worker;
@@ -45,6 +46,7 @@ pub use load::{Answers, Job, Load, Role, Task, WorkerId};
 pub use pace::{Budget, Pace, Streams};
 pub use placer::{Placer, Policy};
 pub use request::{Request, Slo, pages_to_reserve};
+pub use stores::StoreAccess;
 pub use trial::Trial;
 
 /// A span of time, or a moment on the caller's clock, which may start anywhere.

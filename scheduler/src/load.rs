@@ -37,13 +37,16 @@ pub struct Load {
     pub draining: bool,
     /// In any order.
     pub jobs: Vec<Job>,
+    /// None if it has no store that is up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub store: Option<crate::StoreAccess>,
 }
 
 impl Load {
     /// A worker with nothing to do.
     pub fn idle(pace: Pace, pages: usize) -> Self {
         let (answers, jobs) = (Answers::default(), Vec::new());
-        Self { pace, pages, free: pages, step_age: 0.0, answers, draining: false, jobs }
+        Self { pace, pages, free: pages, step_age: 0.0, answers, draining: false, jobs, store: None }
     }
 }
 

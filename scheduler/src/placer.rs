@@ -6,6 +6,7 @@ use crate::{
     link::Path,
     member::{Member, Slots},
     search::{Geometry, Search},
+    stores::StoredPrefixes,
     trial,
 };
 
@@ -34,6 +35,7 @@ pub struct Placer {
     members: Vec<Option<Member>>,
     slots: Slots,
     cache: CacheIndex,
+    stored: StoredPrefixes,
     decisions: u64,
     /// The last decision or join.
     last_active: Seconds,
@@ -51,6 +53,7 @@ impl Placer {
             members: Vec::new(),
             slots: Slots::new(),
             cache: CacheIndex::default(),
+            stored: StoredPrefixes::default(),
             decisions: 0,
             last_active: Seconds::NEG_INFINITY,
             last_tokens: None,
@@ -128,6 +131,9 @@ impl Placer {
             let Some(member) = &mut self.members[slot] else { continue };
             member.last_chosen = self.decisions;
             member.add(job, now, &self.slots);
+            if let Some(store) = member.load.store {
+                self.stored.add(request.blocks, store.tokens / self.geometry.block_tokens);
+            }
         }
         Ok(decision)
     }
@@ -177,9 +183,10 @@ impl Placer {
     fn search<'a>(&'a self, request: &'a Request<'a>, now: Seconds) -> Search<'a> {
         let mut search = Search::new(request, self.geometry, now);
         let depths = self.cache.depths(request.blocks, self.members.len());
+        let stored = self.stored.depth(request.blocks);
         for (slot, member) in self.members.iter().enumerate() {
             if let Some(member) = member.as_ref().filter(|member| !member.load.draining) {
-                search.add(member, slot, depths[slot], self.decisions - member.last_chosen);
+                search.add(member, slot, depths[slot], stored, self.decisions - member.last_chosen);
             }
         }
         search

@@ -71,11 +71,16 @@ impl<'a> Search<'a> {
     }
 
     /// Takes in a worker that has `depth` of the prompt's blocks, and was last chosen `since` decisions ago.
-    pub(crate) fn add(&mut self, member: &'a Member, slot: usize, depth: usize, since: u64) {
+    /// The stores have `stored` of them.
+    pub(crate) fn add(&mut self, member: &'a Member, slot: usize, depth: usize, stored: usize, since: u64) {
         let (Request { tokens, max_tokens, .. }, Geometry { block_tokens, token_bytes }) =
             (*self.request, self.geometry);
         // The last token is always computed, for its logits.
-        let cached = depth.min(tokens.saturating_sub(1) / block_tokens) * block_tokens;
+        let in_tokens = |blocks: usize| blocks.min(tokens.saturating_sub(1) / block_tokens) * block_tokens;
+        let held = in_tokens(depth);
+        let compute_per_token = member.load.pace.cost.per_prompt_token;
+        let spared = member.load.store.map_or(0, |store| store.spared(stored.saturating_sub(depth), compute_per_token));
+        let cached = in_tokens(depth + spared);
         let room = member.load.pages * block_tokens;
         let doubt = member.doubt(self.now) + if self.request.avoid == Some(member.id) { LAST_RESORT } else { 0.0 };
         if member.role == Role::Prefill && tokens <= room {
@@ -92,7 +97,7 @@ impl<'a> Search<'a> {
         let (route, margin) = match member.role {
             Role::Prefill => (Route::Kept { prefill: member.id }, KEEP_MARGIN),
             Role::Decode => {
-                let (bytes, room) = ((tokens - cached) * token_bytes, member.forecast.room(&job, self.now));
+                let (bytes, room) = ((tokens - held) * token_bytes, member.forecast.room(&job, self.now));
                 let scarce = member.forecast.unclaimed() < SCARCE_BELOW.saturating_mul(job.pages);
                 let bias = bias + if scarce { SCARCE_MARGIN * self.unit } else { 0.0 };
                 self.receivers.push(Receiver { member, slot, terms: Terms { bytes, room, bias }, doubt });

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvfabric_scheduler::{CostFit, Role, WorkerId};
+use kvfabric_scheduler::{CostFit, Role, StoreAccess, WorkerId};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
@@ -42,6 +42,8 @@ pub(super) struct Engine {
     pub(super) has_restarted: AtomicBool,
     pub(super) ledger: Mutex<Ledger>,
     pub(super) links: Mutex<Links>,
+    /// As it was last described.
+    pub(super) store: Mutex<Option<StoreAccess>>,
     cache: Mutex<Cache>,
     /// The keys of prompts that have been computed since the last report.
     computed: Mutex<Vec<Prefixes>>,
@@ -74,6 +76,7 @@ impl Engine {
             is_first: rank.is_none_or(|rank| rank == 0),
             has_restarted: AtomicBool::new(false),
             ledger: Mutex::new(Ledger::new(fit, description.chunk_tokens.max(1), pages)),
+            store: Mutex::new(description.store_access()),
             description,
             links: Mutex::default(),
             cache: Mutex::new(Cache::new(pages)),
@@ -148,6 +151,7 @@ impl Engine {
         }
         let mut status = self.ledger.lock().status();
         status.load.draining = !self.server.is_open();
+        status.load.store = *self.store.lock();
         router.fleet.hear(self.id, Event::Status(Box::new(status)));
     }
 }

@@ -12,7 +12,7 @@ use axum::{
 };
 use hyper::body::Incoming;
 use kvfabric_command::output;
-use kvfabric_scheduler::{CostFit, Role, Seconds, Step, Streams};
+use kvfabric_scheduler::{CostFit, Role, Seconds, Step, StoreAccess, Streams};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -61,6 +61,8 @@ pub(super) struct Description {
     /// What another engine needs to probe the link to this one.
     #[serde(default)]
     pub(super) probe: Value,
+    /// None if it has no store that is up.
+    pub(super) store: Option<Stores>,
     /// Where SGLang's decode servers meet this prefill server.
     pub(super) bootstrap_port: Option<u16>,
     /// How many token ids the model has.
@@ -101,7 +103,18 @@ pub(super) struct Server {
     pub(super) aside_until: Mutex<Instant>,
 }
 
+/// The stores that an engine loads from.
+#[derive(Clone, Copy, Deserialize)]
+pub(super) struct Stores {
+    bytes: usize,
+    per_token: Seconds,
+}
+
 impl Description {
+    pub(super) fn store_access(&self) -> Option<StoreAccess> {
+        self.store.map(|stores| StoreAccess::new(stores.bytes / self.token_bytes.max(1), stores.per_token.max(0.0)))
+    }
+
     /// From the object that has our entry.
     pub(super) fn of(parent: &Value) -> Option<Self> {
         let entry = &parent["kvfabric"];

@@ -80,6 +80,7 @@ pub(super) fn read_prefill(engine: &Engine, answer: &Bytes) -> std::result::Resu
     if described.dp_rank != engine.description.dp_rank {
         return Err(PrefillFault::NoOffer(Fault::new("another engine than the chosen one computed the prompt")));
     }
+    *engine.store.lock() = described.store_access();
     if described.ranks != engine.description.ranks {
         engine.has_restarted.store(true, Relaxed);
         return Err(PrefillFault::Unreachable(Fault::new("it has restarted")));
