@@ -21,7 +21,7 @@ use kvfabric_command::{
     output::{self, Output},
     text_file,
 };
-use kvfabric_lab::{results, simulate};
+use kvfabric_lab::{profile, results, simulate};
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 /// Moves paged KV-cache blocks from LLM prefill workers to decode workers, layer by layer
@@ -58,8 +58,8 @@ enum Command {
     Simulate(simulate::Args),
     /// Find the cheapest cluster that meets an SLO
     Plan(simulate::plan::Args),
-    /// Measure a running cluster's workers, for simulate and plan
-    Profile(simulate::measure::Args),
+    /// Measure a running fleet for simulate and plan, or print a built-in profile
+    Profile(profile::Args),
     /// Show a saved run again, alone or beside another
     Report(results::Args),
     #[command(hide = true)]
@@ -104,7 +104,7 @@ fn run() -> Result<(), Failure> {
         Command::Soak(args) => soak::run(args, output),
         Command::Simulate(args) => simulate::run(args, output),
         Command::Plan(args) => simulate::plan::run(args, output),
-        Command::Profile(args) => simulate::measure::run(args, output),
+        Command::Profile(args) => profile::run(args, output),
         Command::Report(args) => results::run(args, output),
         Command::DemoWorker => child::serve(demo::work),
         Command::BenchReceiver => child::serve(bench::receive_for_parent),

@@ -142,11 +142,105 @@ fn a_named_profile_is_labelled_as_modelled_and_a_record_of_version_1_opens() {
     assert_eq!(json(&["simulate", "--profile", "A100", "--requests", "3"])["source"], "modelled");
     let saved = json(&["report", &format!("{GOLDENS}/record-1.json")]);
     assert!(saved["requests"] == 4 && saved["finding"].as_str().unwrap().starts_with("Transfer is "), "{saved}");
-    for (flags, cause) in [
-        (["--profile", "b200"], "use a100"),
-        (["--routers", "2"], "at most 1"),
-        (["--pool-tokens", "3"], "pool_tokens"),
-    ] {
+    for (flags, cause) in
+        [(["--profile", "tpu"], "use a100"), (["--routers", "2"], "at most 1"), (["--pool-tokens", "3"], "pool_tokens")]
+    {
         assert_fails(kvfabric(&["simulate"]).args(flags).output().unwrap(), 2, cause);
     }
+}
+
+#[test]
+fn an_evicted_prefix_comes_from_the_store_if_it_is_still_there_and_that_is_sooner() {
+    // The second prompt pushes the first out of a pool of 4,096 tokens.
+    let filler = Vec::from_iter(10..18);
+    let requests = [(0, 1024, 1, &[1, 2][..]), (1000, 4090, 1, &filler), (3000, 1536, 1, &[1, 2, 3])];
+    // Its 1,024 tokens take 102.4 ms to compute, or 51.2 and a latency to load over the worker's 20 Gb/s.
+    for (flags, prefill_ms) in [
+        ("", 163.6),
+        ("--store-gb 1", 113.4),
+        ("--store-gb 1 --store-gbps 16", 126.2),
+        ("--store-gb 1 --store-gbps 5", 163.6),
+        ("--store-gb 0.5", 163.6),
+    ] {
+        assert_eq!(stages(&replay(&requests, &format!("--policy split {flags}"))[2])[3], prefill_ms, "{flags}");
+    }
+}
+
+#[test]
+fn each_role_runs_at_its_own_profiles_speed_and_price() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("prefill.json").display().to_string();
+    let mut profile: Value = serde_json::from_slice(&fs::read(format!("{GOLDENS}/profile-1.json")).unwrap()).unwrap();
+    profile["gpus"] = json!(2);
+    profile["step_cost_s"]["fixed"] = json!(0.004);
+    profile["step_cost_s"]["per_prompt_token"] = json!(0.000_06);
+    fs::write(&path, profile.to_string()).unwrap();
+    let sample = &replay(&[(0, 1000, 11, &[])], &format!("--policy split --prefill-profile {path}"))[0];
+    let decoding_ms = rounded(&sample["total_ms"]) - rounded(&sample["ttft_ms"]);
+    assert_eq!((stages(sample)[3], decoding_ms.round()), (64.0, 110.0));
+
+    // Only the prefill workers are fast enough for this limit.
+    let load = "--rate 2 --requests 100 --ttft-ms 45 --gpu-hour-cost 1 --prefill-gpu-hour-cost 10";
+    let plan = run("plan", &format!("--prefill-profile {path} {load}"));
+    let [prefill, decode] = ["prefill_workers", "decode_workers"].map(|role| plan[role].as_f64().unwrap());
+    assert!(plan["local_workers"].is_null() && plan["cost_per_hour"] == 20.0 * prefill + decode, "{plan}");
+}
+
+#[test]
+fn large_models_are_sized_from_their_configurations_and_the_plan_predicts_its_cluster() {
+    let folder = tempfile::tempdir().unwrap();
+    let [report, profile] = ["plan.html", "profile.json"].map(|name| folder.path().join(name).display().to_string());
+    let run = |command: &str| json(&Vec::from_iter(command.split(' ')));
+    let load = "--workload long --rate 6 --requests 200";
+    for (model, gpu, tp, token_bytes) in [("deepseek-v3", "h200", 8, 70_272), ("llama-3-70b", "h100", 4, 327_680)] {
+        let model = format!("--model {GOLDENS}/models/{model}.json");
+        let plan = run(&format!("plan --profile {gpu} {model} {load} --report {report}"));
+        let [prefill, decode] = ["prefill_workers", "decode_workers"].map(|role| plan[role].as_u64().unwrap());
+        assert!(plan["token_bytes"] == token_bytes && plan["gpus"] == tp * (prefill + decode), "{plan}");
+        assert!(plan["modelled"] == true && plan["adaptive_workers"].is_array(), "{plan}");
+        assert!(fs::read_to_string(&report).unwrap().contains("Largest batch"));
+
+        // The printed profile is the built-in one.
+        run(&format!("profile {profile} --show {gpu} {model}"));
+        let cluster = format!("--prefill {prefill} --decode {decode} --policy {}", plan["policy"].as_str().unwrap());
+        let simulated = run(&format!("simulate --profile {profile} {cluster} {load}"));
+        for field in ["ttft_ms", "tpot_ms", "slo_attainment", "token_bytes"] {
+            assert_eq!(plan[field], simulated[field], "{field}");
+        }
+        assert!(plan["slo_attainment"].as_f64().unwrap() >= 0.95);
+    }
+}
+
+#[test]
+fn hardware_that_cannot_be_is_refused_with_the_cure() {
+    let large = format!("--model {GOLDENS}/models/llama-3-70b.json");
+    let file = format!("{GOLDENS}/profile-1.json");
+    for (flags, cause) in [
+        (format!("{large} --tp 1"), "use --tp 4"),
+        (format!("{large} --prefill-tp 1"), "use --prefill-tp 4"),
+        (format!("--profile {file} --tp 2"), "leave out --tp"),
+        (format!("--prefill-profile {file}"), "profiles of one model"),
+        (format!("--model {file}"), "lacks num_hidden_layers"),
+        ("--store-gbps 5".into(), "--store-gb"),
+    ] {
+        assert_fails(kvfabric(&["plan"]).args(flags.split(' ')).output().unwrap(), 2, cause);
+    }
+}
+
+#[test]
+fn nothing_in_the_releases_record_is_lost_when_it_is_opened() {
+    fn assert_holds(new: &Value, old: &Value) {
+        match old {
+            Value::Object(fields) => fields.iter().for_each(|(name, old)| assert_holds(&new[name], old)),
+            Value::Array(all) => all.iter().enumerate().for_each(|(place, old)| assert_holds(&new[place], old)),
+            Value::Number(number) => assert!((new.as_f64().unwrap() - number.as_f64().unwrap()).abs() < 1e-9),
+            _ => assert_eq!(new, old),
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let copy = folder.path().join("copy.json").display().to_string();
+    let released = format!("{GOLDENS}/record-1.json");
+    json(&["report", &released, "--record", &copy]);
+    let [new, old] = [copy, released].map(|path| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap());
+    assert_holds(&new, &old);
 }

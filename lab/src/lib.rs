@@ -1,11 +1,14 @@
 //! The measuring tools of the `kvfabric` program.
 //!
 //! A [`workload`] says which requests come when. [`load`] sends it to a real server, and [`simulate`] plays it on a
-//! modelled cluster. Both give a record, which [`results`] shows.
+//! cluster of workers that a [`profile`] describes. Both give a record, which [`results`] shows.
 
 #![allow(missing_docs, reason = "only the program uses this crate, and a flag's text would become its help")]
 
+mod digits;
 pub mod load;
+mod model;
+pub mod profile;
 pub mod results;
 pub mod simulate;
 pub mod workload;

@@ -84,6 +84,11 @@ impl Client {
         Ok(Self { url, authorization, pool: pool.build(connector) })
     }
 
+    /// The way to another server, with the same key.
+    pub fn at(&self, url: Url) -> Result<Self> {
+        Ok(Self { authorization: self.authorization.clone(), ..Self::new(url, None)? })
+    }
+
     /// Sends a request that has only a path, and gives the answer whatever its status.
     pub(crate) async fn send(&self, request: Request<Bytes>) -> Result<Response<Incoming>> {
         let mut request = request.map(Full::new);

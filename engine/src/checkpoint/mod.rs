@@ -132,6 +132,21 @@ impl Checkpoint {
     }
 }
 
+impl Hub {
+    /// Fetches one file of any model, whether or not the engine can run it. Gives none if the model lacks the file.
+    pub fn fetch_file(&self, model: &str, file: &str) -> Result<Option<PathBuf>> {
+        if !is_hub_id(model) || !is_plain_name(file) {
+            return Err(Error::UnknownModel(format!(
+                "the model {model:?} is neither a path nor a hub id with a file {file:?}; use an id like owner/name"
+            )));
+        }
+        let mut unwatched = |_: Progress<'_>| {};
+        let mut fetcher = Fetcher::new(self, model, &mut unwatched);
+        let commit = fetcher.cached_commit(CONFIG).map_or_else(|| fetcher.latest_commit(CONFIG), Ok)?;
+        Ok(fetcher.fetch(&commit, file)?.then(|| fetcher.snapshot(&commit).join(file)))
+    }
+}
+
 /// `name` or `owner/name`.
 fn is_hub_id(text: &str) -> bool {
     text.split('/').count() <= 2 && text.split('/').all(is_plain_name)

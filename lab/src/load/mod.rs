@@ -11,8 +11,8 @@ use kvfabric_scheduler::Slo;
 use serde::Deserialize;
 use serde_json::Value;
 use sweep::Sweep;
-pub(crate) use target::TargetFlags;
-use target::{Pass, Target};
+use target::Pass;
+pub(crate) use target::{Target, TargetFlags};
 
 use crate::{
     cluster::messages::{ColdStart, Layers},

@@ -40,7 +40,7 @@ pub(crate) struct TargetFlags {
     url: Url,
     /// The model to ask for [default: the first that the server lists]
     #[arg(long, value_name = "NAME")]
-    model: Option<String>,
+    pub(crate) model: Option<String>,
     /// Sent as a bearer token
     #[arg(long, value_name = "KEY", env = "KVFABRIC_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
@@ -67,7 +67,7 @@ pub(crate) struct Target {
 pub(crate) struct Pass {
     pub(crate) samples: Vec<Sample>,
     pub(super) names: Vec<String>,
-    pub(super) gaps_ms: Vec<f64>,
+    pub(crate) gaps_ms: Vec<f64>,
     pub(super) serving: Serving,
 }
 

@@ -22,8 +22,8 @@ pub(crate) use record::{Level, Record, Source, WorkerStart};
 pub(crate) use sample::Sample;
 use serde_json::json;
 pub(crate) use serving::{Serving, Stack};
-pub(crate) use summary::Summary;
 pub use summary::quantiles;
+pub(crate) use summary::{Percentiles, Summary};
 
 use crate::{
     failure::{Failure, Result},
@@ -75,6 +75,10 @@ pub(crate) struct Results<'a> {
 }
 
 impl ResultFlags {
+    pub(crate) fn names_a_file(&self) -> bool {
+        self.report.is_some() || self.record.is_some() || self.perfetto.is_some()
+    }
+
     pub(crate) fn prepare(&self) -> Result<Results<'_>> {
         let other = self.compare.as_deref().map(Record::read).transpose()?;
         let paths = Vec::from_iter([&self.report, &self.record, &self.perfetto].into_iter().flatten());
@@ -89,7 +93,8 @@ impl ResultFlags {
 }
 
 impl Results<'_> {
-    pub(crate) fn give(&self, record: &Record, output: Output) -> Result<()> {
+    /// Writes the files that were asked for.
+    pub(crate) fn save(&self, record: &Record) -> Result<()> {
         let runs = Vec::from_iter([record].into_iter().chain(&self.other));
         if let Some(path) = &self.flags.record {
             write(path, |file| Ok(serde_json::to_writer(file, record)?))?;
@@ -100,12 +105,19 @@ impl Results<'_> {
         if let Some(path) = &self.flags.perfetto {
             write(path, |file| Ok(serde_json::to_writer(file, &perfetto::trace(record))?))?;
         }
+        Ok(())
+    }
+
+    pub(crate) fn give(&self, record: &Record, output: Output) -> Result<()> {
+        self.save(record)?;
+        let runs = Vec::from_iter([record].into_iter().chain(&self.other));
         let mut document = json!(record.summary);
         let Record { source, warm_up, levels, highest_rate, .. } = record;
         let more = [
             ("finding", json!(finding::of(record))),
             ("slowest_stage_shares", json!(parts::shares(record).map(parts::by_name))),
             ("source", json!(source)),
+            ("token_bytes", json!(record.token_bytes)),
             ("warm_up", json!(warm_up)),
             ("levels", json!(levels)),
             ("highest_rate", json!(highest_rate)),

@@ -26,7 +26,8 @@ pub(super) fn render(runs: &[&Record]) -> Result<String> {
         rows = vec![rows.into_iter().flatten().collect()];
     }
     let heads = Vec::from_iter(runs.iter().map(|run| (&run.title, run.source.describe(), finding::of(run))));
-    let values = context! { runs => Serde(heads), table => Serde(terminal::rows(runs)), charts => Serde(rows) };
+    let plan = Serde(&runs[0].plan);
+    let values = context! { plan, runs => Serde(heads), table => Serde(terminal::rows(runs)), charts => Serde(rows) };
     // The name turns escaping on.
     Environment::new().render_named_str("page.html", include_str!("page.html"), values).map_err(Failure::runtime)
 }

@@ -44,6 +44,12 @@ pub(crate) struct Record {
     /// One slow hand-off.
     pub(crate) layers: Option<Layers>,
     pub(crate) samples: Vec<Sample>,
+    /// Of a simulation: what one token adds to the KV of the whole model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) token_bytes: Option<usize>,
+    /// Of the cluster that `plan` chose: the plan's rows, each a name and its value.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) plan: Vec<(String, String)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -76,6 +82,8 @@ impl Record {
             cold_starts: Vec::new(),
             layers: None,
             samples,
+            token_bytes: None,
+            plan: Vec::new(),
         }
     }
 

@@ -12,6 +12,12 @@ pub(super) enum Event {
     Stepped {
         worker: usize,
     },
+    /// A worker has a prompt's tokens before `until` from the store.
+    Loaded {
+        worker: usize,
+        request: usize,
+        until: usize,
+    },
     /// Two workers may have bytes to send. Of pairs that wait for one link, that with the first request gets it.
     Send {
         first_request: usize,

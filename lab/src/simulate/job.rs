@@ -19,9 +19,13 @@ impl Job {
 
     /// Takes `pages` if there is room, and says how many of them were cached, of at most `most_cached`.
     pub(super) fn reserve(&mut self, pool: &Pool, pages: usize, most_cached: usize) -> Option<usize> {
-        let prefix = &self.shared[..self.shared.len().min(most_cached)];
-        self.pages = pool.try_reserve_with_prefix(prefix, pages).ok();
+        self.pages = pool.try_reserve_with_prefix(self.prefix(most_cached), pages).ok();
         self.pages.as_ref().map(Pages::cached)
+    }
+
+    /// Its first shared pages, up to this many.
+    pub(super) fn prefix(&self, pages: usize) -> &[u32] {
+        &self.shared[..self.shared.len().min(pages)]
     }
 
     pub(super) fn grow(&mut self, pages: usize) -> bool {

@@ -4,23 +4,24 @@ mod agenda;
 mod handoff;
 mod job;
 mod journal;
-pub mod measure;
 mod network;
 pub mod plan;
-mod profile;
 mod simulation;
+mod store;
 mod worker;
 
 use kvfabric_scheduler::{self as scheduler, Slo};
-use profile::{Profile, ProfileFlags};
 use rayon::prelude::*;
 use simulation::Simulation;
+use store::StoreFlags;
 
 use crate::{
+    digits::significant,
     failure::{Failure, Result},
     flags::{SloFlags, count, label},
     output::Output,
-    results::{Record, ResultFlags, Source, WorkerStart},
+    profile::{Hardware, HardwareFlags},
+    results::{Record, ResultFlags, WorkerStart},
     router::Policy,
     workload::{Workload, WorkloadFlags},
 };
@@ -41,7 +42,9 @@ enum Mode {
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    profile: ProfileFlags,
+    hardware: HardwareFlags,
+    #[command(flatten)]
+    store: StoreFlags,
     /// Prefill workers
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(..=MAX_WORKERS as i64))]
     prefill: u16,
@@ -70,7 +73,8 @@ pub struct Args {
 
 #[derive(Clone, Copy)]
 struct Setup<'a> {
-    profile: &'a Profile,
+    hardware: &'a Hardware,
+    store: StoreFlags,
     prefill: usize,
     decode: usize,
     policy: scheduler::Policy,
@@ -81,49 +85,55 @@ struct Setup<'a> {
 }
 
 pub fn run(args: Args, output: Output) -> Result<()> {
-    let Args { prefill, decode, policy, mode, cold, routers, .. } = args;
-    if prefill == 0 && policy == Policy::Split {
+    if args.prefill == 0 && args.policy == Policy::Split {
         return Err(Failure::input("the policy split needs a prefill worker; give --prefill 1 or more"));
     }
-    let (profile, workload, results) =
-        (args.profile.read()?, args.workload.build(USUAL_REQUESTS)?, args.results.prepare()?);
+    let slo = args.slo.get();
+    let workload = args.workload.build(USUAL_REQUESTS)?;
+    let hardware = args.hardware.read(&workload, slo)?;
+    let results = args.results.prepare()?;
     let setup = Setup {
-        profile: &profile,
-        prefill: prefill.into(),
-        decode,
-        policy: policy.into(),
-        mode,
-        slo: args.slo.get(),
-        cold,
-        routers,
+        hardware: &hardware,
+        store: args.store,
+        prefill: args.prefill.into(),
+        decode: args.decode,
+        policy: args.policy.into(),
+        mode: args.mode,
+        slo,
+        cold: args.cold,
+        routers: args.routers,
     };
-    if routers.is_some_and(|routers| routers > setup.most_routers()) {
-        return Err(Failure::input(format!(
-            "each router needs a worker of each role; use at most {}",
-            setup.most_routers()
-        )));
+    let most = setup.most_routers();
+    if args.routers.is_some_and(|routers| routers > most) {
+        return Err(Failure::input(format!("each router needs a worker of each role; use at most {most}")));
     }
-    let mut record = setup.simulate(&workload)?;
-    let cluster = format!(
-        "{prefill} prefill and {decode} decode, {}, {} at {:.4} Gb/s",
-        label(policy),
-        label(mode),
-        profile.link_gbps
-    );
-    record.title = format!("{}: {}; {}", profile.name, cluster.replace(".0000", ""), workload.describe());
-    record.serving.always_splits = policy == Policy::Split;
-    record.serving.sends_in_bulk = mode == Mode::Bulk;
-    results.give(&record, output)
+    let record = setup.simulate(&workload)?;
+    results.give(&setup.titled(record, &label(args.policy), &workload), output)
 }
 
 impl Setup<'_> {
+    fn titled(&self, mut record: Record, policy: &str, workload: &Workload) -> Record {
+        let gbps = significant(self.hardware.prefill.link_gbps.min(self.hardware.decode.link_gbps), 4);
+        let workers = format!("{} prefill and {} decode", self.prefill, self.decode);
+        let cluster = format!("{workers}, {policy}, {} at {gbps} Gb/s{}", label(self.mode), self.store.describe());
+        record.title = format!("{}: {cluster}; {}", self.hardware.name, workload.describe());
+        record.token_bytes = Some(self.hardware.token_bytes);
+        record.serving.always_splits = self.policy == scheduler::Policy::Split;
+        record.serving.sends_in_bulk = self.mode == Mode::Bulk;
+        record
+    }
+
     fn most_routers(&self) -> usize {
         if self.prefill == 0 { self.decode } else { self.prefill.min(self.decode) }
     }
 
+    fn router_count(&self) -> usize {
+        let usual = (self.prefill + self.decode).div_ceil(WORKERS_PER_ROUTER);
+        self.routers.unwrap_or(usual.min(self.most_routers()))
+    }
+
     fn simulate(&self, workload: &Workload) -> Result<Record> {
-        let routers =
-            self.routers.unwrap_or((self.prefill + self.decode).div_ceil(WORKERS_PER_ROUTER).min(self.most_routers()));
+        let routers = self.router_count();
         let share = |all: usize, router: usize| (all + router) / routers;
         let sizes =
             Vec::from_iter((0..routers).map(|router| (share(self.prefill, router), share(self.decode, router))));
@@ -154,10 +164,11 @@ impl Setup<'_> {
         let gaps = (0..=100)
             .filter(|_| !all.gaps.is_empty())
             .map(|percent| all.gaps.value_at_percentile(percent.into()) as f64 / 1e3);
-        let source = if self.profile.modelled { Source::Modelled } else { Source::Simulated };
-        let mut record = Record::new(source, String::new(), self.slo, all.samples, gaps.collect());
+        let mut record = Record::new(self.hardware.source, String::new(), self.slo, all.samples, gaps.collect());
         record.layers = all.slowest.map(|(_, layers)| layers);
-        record.cold_starts.push(WorkerStart { worker: "each worker".into(), seconds: self.profile.cold_start_s });
+        record
+            .cold_starts
+            .push(WorkerStart { worker: "each worker".into(), seconds: self.hardware.decode.cold_start_s });
         Ok(record)
     }
 }

@@ -8,11 +8,12 @@ use std::collections::BTreeMap;
 use kvfabric_scheduler::{Link, Seconds};
 
 use super::{
-    Mode, Profile,
+    Mode,
     agenda::{Agenda, Event},
     handoff::{Handoff, Pair, PrefillStep, Wire},
     journal::{Journal, Stage},
 };
+use crate::profile::Costs;
 
 /// One worker's link.
 #[derive(Clone, Copy)]
@@ -46,8 +47,8 @@ pub(super) struct Network {
 
 impl Network {
     /// `profiles` has each worker's, and they are of one model.
-    pub(super) fn new(profiles: &[&Profile], mode: Mode) -> Self {
-        let port = |profile: &&Profile| Port {
+    pub(super) fn new(profiles: &[&Costs], mode: Mode) -> Self {
+        let port = |profile: &&Costs| Port {
             rate: profile.link_gbps * 1e9 / 8.0,
             latency: profile.link_latency_s,
             idle_from: 0.0,

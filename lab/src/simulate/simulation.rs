@@ -1,5 +1,7 @@
 //! One router with its workers, played from event to event.
 
+use std::{cell::RefCell, rc::Rc};
+
 use kvfabric::pool::block_keys;
 use kvfabric_scheduler::{
     Candidate, Placer, Request, Role, Seconds, Task, Unplaced, WorkerId,
@@ -43,8 +45,7 @@ impl<'a> Simulation<'a> {
         usual_tokens: f64,
     ) -> Result<Journal> {
         let mut simulation = Self::new(setup, prefill, decode, items, usual_tokens)?;
-        let cold_start = setup.profile.cold_start_s.phases().map(|(_, seconds)| seconds);
-        let ready = if setup.cold { cold_start.iter().sum() } else { 0.0 };
+        let ready = if setup.cold { setup.hardware.cold_start_s() } else { 0.0 };
         for (request, item) in items.iter().enumerate() {
             simulation.play_until(item.at.max(ready));
             simulation.route(request, item.at.max(ready));
@@ -56,11 +57,15 @@ impl<'a> Simulation<'a> {
     }
 
     fn new(setup: &'a Setup, prefill: usize, decode: usize, items: &'a [&'a Item], usual_tokens: f64) -> Result<Self> {
-        let profiles = vec![setup.profile; prefill + decode];
+        let hardware = setup.hardware;
+        let profiles = [vec![&hardware.prefill; prefill], vec![&hardware.decode; decode]].concat();
         let smallest_pool = profiles.iter().map(|profile| profile.pool_tokens).min().unwrap_or(0);
         let page_tokens = page_tokens(usual_tokens, smallest_pool);
-        let workers = profiles.iter().map(|profile| Worker::new(profile, page_tokens)).collect::<Result<Vec<_>>>()?;
-        let mut placer = Placer::new(setup.policy, page_tokens, setup.profile.token_bytes);
+        let store = setup.store.build(setup.router_count(), page_tokens, hardware.decode.token_bytes);
+        let store = store.map(|store| Rc::new(RefCell::new(store)));
+        let workers = profiles.iter().map(|profile| Worker::new(profile, page_tokens, store.clone()));
+        let workers = workers.collect::<Result<Vec<_>>>()?;
+        let mut placer = Placer::new(setup.policy, page_tokens, hardware.decode.token_bytes);
         for (index, worker) in workers.iter().enumerate() {
             let role = if index < prefill { Role::Prefill } else { Role::Decode };
             placer.join(WorkerId(index as u64), role, worker.load(0.0), 0.0);
@@ -76,7 +81,7 @@ impl<'a> Simulation<'a> {
             network: Network::new(&profiles, setup.mode),
             agenda: Agenda::default(),
             used: (0..prefill).flat_map(pairs_of).collect(),
-            journal: Journal::new(items, setup.profile.overhead_s),
+            journal: Journal::new(items, hardware.decode.overhead_s),
         })
     }
 
@@ -85,6 +90,10 @@ impl<'a> Simulation<'a> {
             match event {
                 Event::Stepped { worker } => {
                     self.workers[worker].end_step(now, &mut self.journal);
+                    self.plan(worker, now);
+                }
+                Event::Loaded { worker, request, until } => {
+                    self.workers[worker].loaded(request, until);
                     self.plan(worker, now);
                 }
                 Event::Send { pair, .. } => self.network.send(pair, now, &mut self.agenda),
@@ -177,6 +186,9 @@ impl<'a> Simulation<'a> {
                     let receiver = self.network.pair(request).receiver;
                     self.workers[receiver].begin(request);
                     self.plan(receiver, now);
+                }
+                News::Loading { request, until, ends } => {
+                    self.agenda.add(ends, Event::Loaded { worker, request, until })
                 }
                 News::Room { request, cached } => {
                     self.used.push(self.network.pair(request));

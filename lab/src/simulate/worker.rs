@@ -1,6 +1,6 @@
 //! A simulated worker: the real one's rules and the real page pool, with steps that take what the profile says.
 
-use std::collections::BTreeMap;
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use kvfabric::{DType, Layout, Pool};
 use kvfabric_scheduler::{
@@ -9,16 +9,18 @@ use kvfabric_scheduler::{
 };
 
 use super::{
-    Profile,
     job::Job,
     journal::{Journal, Stage},
+    store::Store,
 };
-use crate::failure::Result;
+use crate::{failure::Result, profile::Costs};
 
 /// What a worker does that the rest of the cluster must hear of.
 pub(super) enum News {
     /// A sender has pages, and starts to prefill.
     Started { request: usize },
+    /// The store will have given the tokens before `until` when the load `ends`.
+    Loading { request: usize, until: usize, ends: Seconds },
     /// A receiver has pages, and lacks the tokens from `cached` on.
     Room { request: usize, cached: usize },
     /// The step that begins computes a sender's tokens before `until`.
@@ -28,12 +30,13 @@ pub(super) enum News {
 pub(super) struct Worker {
     rules: rules::Worker,
     state: State,
-    token_bytes: usize,
 }
 
 /// All but the rules. A job's id is its request's number.
 struct State {
+    costs: Costs,
     pool: Pool,
+    store: Option<Rc<RefCell<Store>>>,
     page_tokens: usize,
     jobs: BTreeMap<JobId, Job>,
     news: Vec<News>,
@@ -47,10 +50,12 @@ struct State {
 }
 
 impl Worker {
-    pub(super) fn new(profile: &Profile, page_tokens: usize) -> Result<Self> {
+    pub(super) fn new(costs: &Costs, page_tokens: usize, store: Option<Rc<RefCell<Store>>>) -> Result<Self> {
         let layout = Layout::latent(1, 1, DType::Fp8).with_block_tokens(1);
         let state = State {
-            pool: Pool::new(layout, profile.pool_tokens / page_tokens)?,
+            costs: costs.clone(),
+            pool: Pool::new(layout, costs.pool_tokens / page_tokens)?,
+            store,
             page_tokens,
             jobs: BTreeMap::new(),
             news: Vec::new(),
@@ -59,7 +64,7 @@ impl Worker {
             newcomers_in_step: 0,
             has_changed: false,
         };
-        Ok(Self { rules: rules::Worker::new(profile.pace(), page_tokens), state, token_bytes: profile.token_bytes })
+        Ok(Self { rules: rules::Worker::new(costs.pace(), page_tokens), state })
     }
 
     pub(super) fn pool(&self) -> &Pool {
@@ -76,6 +81,12 @@ impl Worker {
     /// A receiver's sender has started.
     pub(super) fn begin(&mut self, request: usize) {
         self.rules.begin(request as JobId);
+    }
+
+    /// A load from the store has ended.
+    pub(super) fn loaded(&mut self, request: usize, until: usize) {
+        self.rules.loaded(request as JobId, until);
+        self.mark_changed();
     }
 
     /// A sender's hand-off has been committed.
@@ -97,7 +108,7 @@ impl Worker {
     pub(super) fn plan(&mut self, now: Seconds, journal: &mut Journal) -> Option<Seconds> {
         let step = self.rules.plan(now, &mut Turn { state: &mut self.state, journal, now })?;
         self.state.newcomers_in_step = self.state.newcomers.len();
-        Some(now + self.rules.pace().cost.of(&step))
+        Some(now + self.state.costs.step_time(&step))
     }
 
     /// What [`plan`](Self::plan) has done that others must hear of.
@@ -126,7 +137,7 @@ impl Worker {
 
     pub(super) fn load(&self, now: Seconds) -> Load {
         let usage = self.state.pool.usage();
-        self.rules.load(now, usage.total, usage.total - usage.held, self.token_bytes)
+        self.rules.load(now, usage.total, usage.total - usage.held, self.state.costs.token_bytes)
     }
 }
 
@@ -152,6 +163,9 @@ impl Turn<'_> {
     fn publish(&mut self, job: &rules::Job) {
         let pages = job.done / self.state.page_tokens;
         self.state.job(job.id).publish(pages);
+        if let Some(store) = self.state.store.as_ref().filter(|_| !job.receives()) {
+            store.borrow_mut().keep(self.state.jobs[&job.id].prefix(pages));
+        }
     }
 
     fn admitted(&mut self, job: &rules::Job) {
@@ -198,10 +212,19 @@ impl Driver for Turn<'_> {
     }
 
     fn reserve(&mut self, job: &rules::Job) -> Option<Reserved> {
-        let State { pool, page_tokens, jobs, .. } = &mut *self.state;
+        let State { costs, pool, store, page_tokens, jobs, news, .. } = &mut *self.state;
         // The last token is computed even if it is cached, for its logits.
-        let cached = jobs.get_mut(&job.id)?.reserve(pool, job.pages, (job.tokens - 1) / *page_tokens)?;
-        Some(Reserved::new(cached * *page_tokens))
+        let most_cached = (job.tokens - 1) / *page_tokens;
+        let own = jobs.get_mut(&job.id)?;
+        let cached = own.reserve(pool, job.pages, most_cached)?;
+        let mut reserved = Reserved::new(cached * *page_tokens);
+        if let Some(store) = store.as_ref().filter(|_| !job.receives())
+            && let Some(load) = store.borrow_mut().load(own.prefix(most_cached), cached, costs, self.now)
+        {
+            news.push(News::Loading { request: job.id as usize, until: load.tokens.end, ends: load.ends });
+            reserved.loading = load.tokens;
+        }
+        Some(reserved)
     }
 
     fn grow(&mut self, job: &rules::Job) -> bool {

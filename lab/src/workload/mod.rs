@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use fastrand::Rng;
 pub use item::Item;
+pub(crate) use item::Passage;
 use synthetic::Named;
 use trace::{MAX_REQUESTS, TimeUnit};
 
