@@ -69,7 +69,8 @@ pub struct Candidate {
     pub cached: usize,
     /// What would be handed off.
     pub bytes: usize,
-    /// What `adaptive` takes the least of: the predicted time, and small amounts that settle near ties.
+    /// What `adaptive` takes the least of: the predicted time, what the route costs later requests, and small amounts
+    /// that settle near ties.
     pub score: Seconds,
 }
 

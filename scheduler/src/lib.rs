@@ -21,6 +21,7 @@
 //! assert_eq!(placer.place(&request, 0.0).unwrap().chosen.route, Route::Deflected { decode });
 //! ```
 
+mod burden;
 mod cache;
 mod cost;
 mod decision;

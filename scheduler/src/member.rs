@@ -72,11 +72,10 @@ impl Member {
         if !matches!(job.task, Task::Receive { .. }) {
             self.last_prompt = now;
         }
-        if self.forecast.comes_last(&job) {
-            let turn = self.forecast.push(job, now);
-            occupy_path(&mut self.paths, slots, &job, turn);
-        } else {
+        if !self.forecast.comes_last(&job) {
             self.foresee(slots);
+        } else if let Some(turn) = self.forecast.push(job, now) {
+            occupy_path(&mut self.paths, slots, &job, turn);
         }
     }
 

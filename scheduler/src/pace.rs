@@ -62,6 +62,12 @@ impl Pace {
         streams.count <= 1 || self.decode_time(streams) <= STREAMS_SHARE * self.step_time(streams)
     }
 
+    /// The share of the largest batch that these streams are.
+    pub(crate) fn fullness(&self, streams: &Streams) -> f64 {
+        let room = STREAMS_SHARE * self.step_time(streams) - self.cost.fixed;
+        (self.decode_time(streams) - self.cost.fixed) / room.max(1e-9)
+    }
+
     /// How long a step takes that only decodes.
     pub fn decode_time(&self, streams: &Streams) -> Seconds {
         self.cost.of(&Step::decoding(streams))

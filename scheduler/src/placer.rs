@@ -18,7 +18,7 @@ const IDLE_AFTER: Seconds = 60.0;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Policy {
-    /// Wherever the first token is predicted soonest, with or without a hand-off.
+    /// Wherever the first token is predicted soonest, with or without a hand-off, counting what that costs later requests.
     Adaptive,
     /// Always with a hand-off, from the least loaded prefill worker to the least loaded decode worker.
     Split,

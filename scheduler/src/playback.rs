@@ -13,8 +13,8 @@ use crate::{
 const STRIDE_TOKENS: usize = 2048;
 /// Far longer than any answer, and short enough that no sum of steps overflows.
 const MOST_STEPS: usize = 1 << 32;
-/// The job that is being served. Streams need no name, since nothing refers to them.
-const SERVED: JobId = 1;
+/// The job that is being served. Receivers have higher ids, and nothing refers to a stream's.
+const SERVED: JobId = 0;
 
 /// When a job would be served.
 #[derive(Clone, Copy, Debug)]
@@ -26,10 +26,20 @@ pub(crate) struct Turn {
     pub(crate) prefilled: Seconds,
 }
 
+/// A receiver whose sender has not started.
+#[derive(Clone, Copy, Debug)]
+struct Expected {
+    begins: Seconds,
+    job: Job,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Playback {
     worker: Worker,
     counter: PageCounter,
+    /// The next to begin is last.
+    expected: Vec<Expected>,
+    last_id: JobId,
     /// The start of the next step.
     pub(crate) time: Seconds,
     /// Whether prompts lengthen the steps of the streams.
@@ -41,7 +51,9 @@ impl Playback {
     pub(crate) fn new(load: &Load, reported: Seconds) -> Self {
         Self {
             worker: Worker::new(load.pace, usize::MAX),
-            counter: PageCounter { free: load.free, has_admitted: false, chunk: None, is_prefilled: false },
+            counter: PageCounter { free: load.free, ..PageCounter::default() },
+            expected: Vec::new(),
+            last_id: SERVED,
             time: reported - load.step_age,
             has_prompts: load.jobs.iter().any(|job| job.task == Task::Whole && job.done < job.tokens),
         }
@@ -49,31 +61,28 @@ impl Playback {
 
     /// Takes in a job that has its pages, and nothing of its prompt left to compute here.
     pub(crate) fn add_running(&mut self, job: &Job) {
-        let idle_steps = match job.task {
-            Task::Send { .. } => return self.counter.free += job.pages,
-            Task::Receive { arrives } => {
-                let pace = self.worker.pace();
-                let streams = self.worker.batch_totals().with(job.tokens, job.limit);
-                let step = if self.has_prompts { pace.step_time(&streams) } else { pace.decode_time(&streams) };
-                ((arrives - self.time) / step.max(1e-9)) as usize
-            }
-            Task::Whole => 0,
-        };
-        let mut stream = as_worker_job(job, 0);
-        stream.max_tokens = job.output.max(1).saturating_add(idle_steps).min(MOST_STEPS);
-        stream.state = State::Streaming;
-        self.worker.resume(stream, self.time);
+        match job.task {
+            Task::Send { .. } => self.counter.free += job.pages,
+            _ => self.add_stream(as_worker_job(job, SERVED)),
+        }
     }
 
-    /// Streams go on until `time`, and the step under way then has to end.
-    pub(crate) fn decode_until(&mut self, time: Seconds) {
-        while self.time < time {
-            if self.worker.plan(self.time, &mut self.counter).is_none() {
-                self.time = time;
-                return;
-            }
-            let steps = ((time - self.time) / self.decode_time().max(1e-9)).ceil();
-            self.stride((steps as usize).max(1));
+    /// Takes in a receiver with no pages. It asks for them a prefill's time before its KV is to arrive.
+    pub(crate) fn expect(&mut self, job: &Job, arrives: Seconds) {
+        let begins = arrives - self.worker.pace().cost.of_chunk(job.done, job.tokens.saturating_sub(job.done));
+        let place = self.expected.partition_point(|other| other.begins > begins);
+        self.expected.insert(place, Expected { begins, job: *job });
+    }
+
+    /// Plays until `time`, and until the step under way then has ended.
+    pub(crate) fn play_until(&mut self, time: Seconds) {
+        while self.time < time && self.play(time) {}
+    }
+
+    /// Plays until the last receiver has asked for its pages.
+    pub(crate) fn play_until_none_is_expected(&mut self) {
+        if let Some(last) = self.expected.first() {
+            self.play_until(last.begins);
         }
     }
 
@@ -81,34 +90,69 @@ impl Playback {
     pub(crate) fn serve(&mut self, job: &Job) -> Turn {
         let reached = self.time;
         let mut admitted = job.admitted.then_some(reached);
-        let served = as_worker_job(job, SERVED);
-        self.worker.resume(served, self.time);
+        self.worker.resume(as_worker_job(job, SERVED), self.time);
         self.counter.has_admitted = false;
-        self.counter.is_prefilled = false;
-        while !self.counter.is_prefilled {
-            let step = self.worker.plan(self.time, &mut self.counter);
-            if self.counter.has_admitted {
-                admitted.get_or_insert(self.time);
-            }
-            if admitted.is_some() && served.receives() {
-                self.stride(0);
+        self.counter.has_served = false;
+        while !self.counter.has_served {
+            let time = self.time;
+            if !self.play(Seconds::INFINITY) && !self.find_pages() {
                 break;
             }
-            match step {
-                Some(_) => self.stride(usize::MAX),
-                // Whatever holds the pages is not a job, and so will not hold them for long.
-                None if self.counter.free < job.pages => {
-                    self.counter.free = job.pages;
-                    self.worker.try_again();
-                }
-                None => break,
+            if self.counter.has_admitted {
+                admitted.get_or_insert(time);
             }
         }
-        if job.task != Task::Whole {
+        if matches!(job.task, Task::Send { .. }) {
             self.worker.remove(SERVED);
-            self.add_running(job);
+            self.counter.free += job.pages;
         }
         Turn { reached, admitted: admitted.unwrap_or(self.time), prefilled: self.time }
+    }
+
+    /// Goes on to the next change, or to the end of the step at `until`. It says whether there was any such.
+    fn play(&mut self, until: Seconds) -> bool {
+        while let Some(Expected { job, .. }) = self.expected.pop_if(|next| next.begins <= self.time) {
+            self.last_id += 1;
+            self.worker.resume(as_worker_job(&job, self.last_id), self.time);
+        }
+        let until = self.expected.last().map_or(until, |next| next.begins.min(until));
+        let step = self.worker.plan(self.time, &mut self.counter);
+        if !self.counter.receivers.is_empty() {
+            self.stride(0);
+            while let Some(receiver) = self.counter.receivers.pop() {
+                self.worker.remove(receiver.id);
+                self.add_stream(receiver);
+            }
+        } else if let Some(step) = step {
+            let steps = (until - self.time) / self.worker.pace().cost.of(&step).max(1e-9);
+            self.stride((steps as usize).saturating_add(1));
+        } else if until.is_finite() {
+            self.time = until;
+        } else {
+            return false;
+        }
+        true
+    }
+
+    /// With no job left that could give pages back, whatever holds them will not do so for long.
+    fn find_pages(&mut self) -> bool {
+        self.counter.free += self.counter.lacking;
+        self.worker.try_again();
+        std::mem::take(&mut self.counter.lacking) > 0
+    }
+
+    fn add_stream(&mut self, mut job: worker::Job) {
+        let mut idle_steps = 0;
+        if let Task::Receive { arrives } = job.task {
+            let pace = self.worker.pace();
+            let streams = job.joining(self.worker.batch_totals());
+            let step = if self.has_prompts { pace.step_time(&streams) } else { pace.decode_time(&streams) };
+            idle_steps = MOST_STEPS.min(((arrives - self.time) / step.max(1e-9)) as usize);
+        }
+        job.task = Task::Whole;
+        job.max_tokens = (job.max_tokens - 1).max(1) + idle_steps;
+        job.state = State::Streaming;
+        self.worker.resume(job, self.time);
     }
 
     /// Takes the planned step up to `most` times, for as long as the worker would plan about the same.
@@ -118,12 +162,8 @@ impl Playback {
             steps = steps.min(left.min(STRIDE_TOKENS.max(position / 4)).div_ceil(tokens));
             self.time += self.worker.pace().cost.of_chunk(position, left.min(steps * tokens));
         }
-        self.time += steps as f64 * self.decode_time();
+        self.time += steps as f64 * self.worker.pace().decode_time(&self.worker.batch_totals());
         self.worker.end_steps(steps, self.time, &mut self.counter);
-    }
-
-    fn decode_time(&self) -> Seconds {
-        self.worker.pace().decode_time(&self.worker.batch_totals())
     }
 }
 
@@ -146,12 +186,16 @@ struct Chunk {
 }
 
 /// A driver whose pool is a number. It notes what becomes of the job that is being served.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct PageCounter {
     free: usize,
-    has_admitted: bool,
+    /// What the last job to ask for pages lacked.
+    lacking: usize,
+    /// Those that have just got their pages.
+    receivers: Vec<worker::Job>,
     chunk: Option<Chunk>,
-    is_prefilled: bool,
+    has_admitted: bool,
+    has_served: bool,
 }
 
 impl Driver for PageCounter {
@@ -160,6 +204,7 @@ impl Driver for PageCounter {
     }
 
     fn reserve(&mut self, job: &worker::Job) -> Option<Reserved> {
+        self.lacking = job.pages.saturating_sub(self.free);
         self.free = self.free.checked_sub(job.pages)?;
         Some(Reserved::new(job.done))
     }
@@ -170,9 +215,15 @@ impl Driver for PageCounter {
 
     fn notice(&mut self, job: &worker::Job, event: Event) {
         match event {
-            Event::Admitted => self.has_admitted = true,
+            Event::Admitted => {
+                self.has_admitted |= job.id == SERVED;
+                if job.receives() {
+                    self.has_served |= job.id == SERVED;
+                    self.receivers.push(*job);
+                }
+            }
             Event::Chunk(tokens) => self.chunk = Some(Chunk { position: job.done, tokens, left: job.computable() }),
-            Event::Prefilled | Event::Token => self.is_prefilled = true,
+            Event::Prefilled | Event::Token => self.has_served = true,
             Event::Finished | Event::Preempted => self.free += job.pages,
             Event::Refused => {}
         }

@@ -1,8 +1,8 @@
 //! One request's candidates, and the best of them without looking at every pair.
 
 use crate::{
-    Candidate, Job, Prediction, Request, Role, Route, Seconds, Task, WorkerId, link::Path, member::Member,
-    pages_to_reserve, playback::Turn,
+    Candidate, Job, Prediction, Request, Role, Route, Seconds, Streams, Task, WorkerId, burden, link::Path,
+    member::Member, pages_to_reserve, playback::Turn,
 };
 
 /// A difference under this share of the request's TTFT limit is noise, and must not decide.
@@ -32,6 +32,8 @@ struct Sender<'a> {
     member: &'a Member,
     cached: usize,
     turn: Turn,
+    /// What the prompt alone takes to compute.
+    compute: Seconds,
     doubt: Seconds,
 }
 
@@ -48,6 +50,8 @@ struct Receiver<'a> {
 struct Terms {
     bytes: usize,
     room: Seconds,
+    /// The share of its room that the request would take from others.
+    contested: f64,
     bias: Seconds,
 }
 
@@ -62,55 +66,101 @@ pub(crate) struct Search<'a> {
     receivers: Vec<Receiver<'a>>,
     /// Whether a worker was passed over for the size of its pool.
     pub(crate) too_large: bool,
+    best_whole_score: Seconds,
+    /// What a hand-off spares later requests, if the best other way is a stream on a prefill worker.
+    relief: Seconds,
 }
 
 impl<'a> Search<'a> {
     pub(crate) fn new(request: &'a Request<'a>, geometry: Geometry, now: Seconds) -> Self {
-        let (unit, whole, senders, receivers) = (INDIFFERENCE * request.slo.ttft, Vec::new(), Vec::new(), Vec::new());
-        Self { request, geometry, now, unit, whole, senders, receivers, too_large: false }
+        Self {
+            request,
+            geometry,
+            now,
+            unit: INDIFFERENCE * request.slo.ttft,
+            whole: Vec::new(),
+            senders: Vec::new(),
+            receivers: Vec::new(),
+            too_large: false,
+            best_whole_score: Seconds::INFINITY,
+            relief: 0.0,
+        }
     }
 
     /// Takes in a worker that has `depth` of the prompt's blocks, and was last chosen `since` decisions ago.
     /// The stores have `stored` of them.
     pub(crate) fn add(&mut self, member: &'a Member, slot: usize, depth: usize, stored: usize, since: u64) {
-        let (Request { tokens, max_tokens, .. }, Geometry { block_tokens, token_bytes }) =
-            (*self.request, self.geometry);
+        let Request { tokens, max_tokens, .. } = *self.request;
+        let block_tokens = self.geometry.block_tokens;
         // The last token is always computed, for its logits.
         let in_tokens = |blocks: usize| blocks.min(tokens.saturating_sub(1) / block_tokens) * block_tokens;
-        let held = in_tokens(depth);
         let compute_per_token = member.load.pace.cost.per_prompt_token;
         let spared = member.load.store.map_or(0, |store| store.spared(stored.saturating_sub(depth), compute_per_token));
         let cached = in_tokens(depth + spared);
-        let room = member.load.pages * block_tokens;
+        let pool_tokens = member.load.pages * block_tokens;
         let doubt = member.doubt(self.now) + if self.request.avoid == Some(member.id) { LAST_RESORT } else { 0.0 };
-        if member.role == Role::Prefill && tokens <= room {
-            let job = self.job(member, Task::Send { to: WorkerId(0), bytes: 0 }, cached);
-            self.senders.push(Sender { member, cached, turn: member.forecast.turn(&job, self.now), doubt });
+        if member.role == Role::Prefill && tokens <= pool_tokens {
+            self.add_sender(member, cached, doubt);
         }
-        if tokens.saturating_add(max_tokens) > room {
-            return self.too_large = true;
+        if tokens.saturating_add(max_tokens) > pool_tokens {
+            self.too_large = true;
+            return;
         }
 
         let crowd = member.load.jobs.len() as f64 + 1.0 / (2.0 + since as f64);
         let bias = self.unit * SPREAD * crowd / (crowd + 8.0) + doubt;
+        if member.role == Role::Decode {
+            let terms = self.terms(member, in_tokens(depth), bias);
+            self.receivers.push(Receiver { member, slot, terms, doubt });
+        }
+        if !self.request.needs_pair {
+            self.add_whole(member, cached, bias);
+        }
+    }
+
+    fn add_sender(&mut self, member: &'a Member, cached: usize, doubt: Seconds) {
+        let job = self.job(member, Task::Send { to: WorkerId(0), bytes: 0 }, cached);
+        let turn = member.forecast.turn(&job, self.now);
+        let compute = member.load.pace.cost.of_chunk(job.done, job.tokens - job.done);
+        self.senders.push(Sender { member, cached, turn, compute, doubt });
+    }
+
+    /// A receiver loads nothing from a store, so `cached` is what it holds itself.
+    fn terms(&self, member: &Member, cached: usize, bias: Seconds) -> Terms {
+        let Member { load, forecast, .. } = member;
+        let job = self.job(member, Task::Receive { arrives: self.now }, cached);
+        let is_scarce = forecast.unclaimed() < SCARCE_BELOW.saturating_mul(job.pages);
+        let of_batch = load.pace.fullness(&Streams::default().with(job.tokens, job.limit));
+        let of_pool = job.pages as f64 / load.pages as f64;
+        Terms {
+            bytes: (job.tokens - cached) * self.geometry.token_bytes,
+            room: forecast.room(&job, self.now),
+            contested: burden::contested(of_batch.max(of_pool), forecast.fullness(load.pages)),
+            bias: bias + if is_scarce { SCARCE_MARGIN * self.unit } else { 0.0 },
+        }
+    }
+
+    fn add_whole(&mut self, member: &Member, cached: usize, bias: Seconds) {
         let job = self.job(member, Task::Whole, cached);
+        let Turn { reached, admitted, prefilled } = member.forecast.turn(&job, self.now);
+        let predicted = Prediction {
+            prefill_queue: reached - self.now,
+            prefill: prefilled - admitted,
+            reserve: admitted - reached,
+            transfer: 0.0,
+        };
         let (route, margin) = match member.role {
             Role::Prefill => (Route::Kept { prefill: member.id }, KEEP_MARGIN),
-            Role::Decode => {
-                let (bytes, room) = ((tokens - held) * token_bytes, member.forecast.room(&job, self.now));
-                let scarce = member.forecast.unclaimed() < SCARCE_BELOW.saturating_mul(job.pages);
-                let bias = bias + if scarce { SCARCE_MARGIN * self.unit } else { 0.0 };
-                self.receivers.push(Receiver { member, slot, terms: Terms { bytes, room, bias }, doubt });
-                (Route::Deflected { decode: member.id }, DEFLECT_MARGIN)
-            }
+            Role::Decode => (Route::Deflected { decode: member.id }, DEFLECT_MARGIN),
         };
-        if self.request.needs_pair {
-            return;
-        }
-        let Turn { reached, admitted, prefilled } = member.forecast.turn(&job, self.now);
-        let (prefill_queue, reserve, prefill) = (reached - self.now, admitted - reached, prefilled - admitted);
-        let predicted = Prediction { prefill_queue, prefill, reserve, transfer: 0.0 };
         let score = predicted.ttft() + margin * self.unit + bias;
+        if score < self.best_whole_score {
+            self.best_whole_score = score;
+            self.relief = match member.role {
+                Role::Prefill => burden::of_keeping(&member.load.pace, &job, &predicted, self.request.slo.ttft),
+                Role::Decode => 0.0,
+            };
+        }
         self.whole.push(Candidate { route, predicted, cached, bytes: 0, score });
     }
 
@@ -152,8 +202,11 @@ impl<'a> Search<'a> {
         });
         let mut best_left: Vec<_> = self.receivers.iter().map(|receiver| receiver.terms).collect();
         for index in (1..best_left.len()).rev() {
-            let (later, terms) = (best_left[index], &mut best_left[index - 1]);
-            (terms.room, terms.bias) = (terms.room.min(later.room), terms.bias.min(later.bias));
+            let later = best_left[index];
+            let terms = &mut best_left[index - 1];
+            terms.room = terms.room.min(later.room);
+            terms.contested = terms.contested.min(later.contested);
+            terms.bias = terms.bias.min(later.bias);
         }
 
         let (mut best, mut least) = (None, Seconds::INFINITY);
@@ -188,8 +241,12 @@ impl<'a> Search<'a> {
     }
 
     fn score(&self, sender: &Sender<'_>, path: &Path, terms: Terms) -> Seconds {
-        let hidden = sender.turn.prefilled + SPLIT_MARGIN * self.unit;
-        landed(sender, path, terms).max(hidden) - self.now + terms.bias + sender.doubt
+        let Turn { admitted, prefilled, .. } = sender.turn;
+        let landed = landed(sender, path, terms);
+        let ttft = landed.max(prefilled + SPLIT_MARGIN * self.unit) - self.now;
+        let holding = burden::of_holding(terms.contested, prefilled - admitted, landed - prefilled);
+        let relieves = burden::relieves(terms.bytes as f64 * path.per_byte, sender.compute);
+        ttft + holding - if relieves { self.relief } else { 0.0 } + terms.bias + sender.doubt
     }
 }
 

@@ -37,6 +37,11 @@ impl Admission {
         free.saturating_sub(self.claimed)
     }
 
+    /// The share of the largest batch that is taken.
+    pub(crate) fn batch_fullness(&self) -> f64 {
+        self.pace.fullness(&self.seats)
+    }
+
     /// Counts a job against the later ones.
     pub(crate) fn count(&mut self, job: &Job) {
         if !job.holds_pages() {

@@ -114,6 +114,13 @@ impl Job {
         streams.with(self.tokens, self.limit)
     }
 
+    /// A receiver limits the steps before it arrives, since it must wait for the one that is then under way. While its
+    /// arrival is far off they may be long, but leave half of that time in case it comes early.
+    pub(crate) fn limit_while_awaited(&self, now: Seconds) -> Option<Seconds> {
+        let Task::Receive { arrives } = self.task else { return None };
+        Some(self.limit.max((arrives - now) / 2.0))
+    }
+
     pub(crate) fn pages_needed(&self, block_tokens: usize) -> usize {
         let more = if self.stays() { self.max_tokens - self.produced } else { 0 };
         pages_to_reserve(self.tokens, more, block_tokens)

@@ -105,8 +105,8 @@ impl Worker {
             self.preempt_last(driver);
         }
         if !self.is_stalled {
-            let receivers = self.queue.iter().filter(|job| job.receives());
-            let paced = receivers.fold(self.batch.totals(), |streams, job| streams.expecting(job.limit));
+            let limits = self.queue.iter().filter_map(|job| job.limit_while_awaited(now));
+            let paced = limits.fold(self.batch.totals(), Streams::expecting);
             self.go_through_queue(Some(self.pace.budget(&paced, self.batch.waited(now))), driver);
             self.is_stalled = self.queue.iter().all(|job| job.computable() == 0);
         }

@@ -5,3 +5,4 @@ mod cluster;
 mod costs;
 mod placing;
 mod predicting;
+mod rules;

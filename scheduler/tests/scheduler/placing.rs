@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use kvfabric_scheduler::{Placer, Policy, Request, Role, Route, Slo, Unplaced, WorkerId};
+use kvfabric_scheduler::{Link, Placer, Policy, Request, Role, Route, Slo, Task, Unplaced, WorkerId};
 
 use crate::cluster::{FAST, SLOW, TOKEN_BYTES, busy, idle, load, prompt, stream};
 
@@ -185,4 +185,23 @@ fn scarce_decode_memory_goes_to_prompts_that_its_worker_computes() {
         placer.report(WorkerId(1), load([holder]), 0, 0.0);
         assert_eq!(route(&mut placer, 1.0).name(), expected);
     }
+}
+
+#[test]
+fn a_busy_prefill_worker_hands_off_where_keeping_would_be_a_little_sooner() {
+    let route_over = |link| {
+        let mut placer = idle(Policy::Adaptive, 1, 1);
+        placer.link(WorkerId(0), WorkerId(1), Some(link), 0.0);
+        let mut ahead = prompt(1, 8000, 0.0);
+        ahead.task = Task::Send { to: WorkerId(1), bytes: 0 };
+        placer.report(WorkerId(0), load([ahead]), 0, 0.0);
+        ahead.task = Task::Whole;
+        placer.report(WorkerId(1), load([ahead, ahead]), 0, 0.0);
+        let decision = placer.place(&Request::new(2000, 100, Slo::CHAT, 0.0), 0.0).unwrap();
+        let soonest = decision.candidates.iter().min_by(|a, b| a.predicted.ttft().total_cmp(&b.predicted.ttft()));
+        assert_eq!(soonest.unwrap().route.name(), "kept");
+        decision.chosen.route.name()
+    };
+    assert_eq!(route_over(Link::new(1e-4, 1.25e9, 0.0)), "split");
+    assert_eq!(route_over(SLOW), "kept");
 }
