@@ -61,7 +61,15 @@ pub(crate) fn run(Args { prefill, decode, router: flags, mut worker }: Args, out
     for index in 0..prefill + decode {
         let role = if index < prefill { Role::Prefill } else { Role::Decode };
         let (listen, sharers) = ((Ipv4Addr::LOCALHOST, 0).into(), prefill + decode - index);
-        let settings = Settings { role, listen, kv_port: 0, outer_kv_port: None, sharers, flags: worker.clone() };
+        let settings = Settings {
+            role,
+            listen,
+            kv_port: 0,
+            outer_kv_port: None,
+            sharers,
+            stores: Vec::new(),
+            flags: worker.clone(),
+        };
         let launch = Launch { orders: (settings, secret.clone()), list: Box::new(lists.add()) };
         let first = launch.start()?;
         thread::spawn(move || launch.supervise(first));

@@ -14,4 +14,5 @@ mod measured;
 mod mock_vllm;
 mod rig;
 mod sglang;
+mod store;
 mod vllm_fleet;

@@ -10,6 +10,7 @@ use kvfabric_command::{
 use kvfabric_scheduler::Role;
 use serde::{Deserialize, Serialize};
 
+use super::store;
 use crate::flags::{ClusterFlags, PeerTimeout};
 
 #[derive(clap::Args)]
@@ -29,6 +30,9 @@ pub struct Args {
     /// The address to list in etcd, which routers and other workers must reach [default: that of --listen]
     #[arg(long, value_name = "HOST[:PORT]", value_parser = host)]
     advertise: Option<String>,
+    /// Stores that keep KV after it has left the pool. An entry may be dns+NAME[:PORT], file:PATH or etcd:PREFIX
+    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',', value_parser = store::entry)]
+    store: Vec<String>,
     #[command(flatten)]
     pub(super) cluster: ClusterFlags,
     #[command(flatten)]
@@ -60,19 +64,21 @@ pub struct Settings {
     pub outer_kv_port: Option<NonZeroU16>,
     /// The workers that will take memory from its GPU from now on, itself included.
     pub sharers: usize,
+    /// The entries of `--store`.
+    pub stores: Vec<String>,
     pub flags: WorkerFlags,
 }
 
 impl Args {
     pub(super) fn settings(&self) -> Settings {
-        let (kv_port, flags) = (self.kv_port.unwrap_or(0), self.flags.clone());
         Settings {
             role: self.role,
             listen: self.listen,
-            kv_port,
+            kv_port: self.kv_port.unwrap_or(0),
             outer_kv_port: self.advertise_kv_port,
             sharers: 1,
-            flags,
+            stores: self.store.clone(),
+            flags: self.flags.clone(),
         }
     }
 

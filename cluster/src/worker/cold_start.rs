@@ -21,7 +21,7 @@ pub(super) struct Started {
 }
 
 pub(super) fn start(settings: Settings, key: Option<Key>) -> Result<(Engine, Started)> {
-    let Settings { role, listen, kv_port, outer_kv_port, sharers, mut flags } = settings;
+    let Settings { role, listen, kv_port, outer_kv_port, sharers, mut flags, .. } = settings;
     let (mut phases, mut mark) = (ColdStart::default(), Instant::now());
     let mut end = |phase: &mut Seconds| *phase += std::mem::replace(&mut mark, Instant::now()).elapsed().as_secs_f64();
     let checkpoint = Checkpoint::open(&flags.engine.model)?;

@@ -29,7 +29,14 @@ pub(super) struct Stepped {
     pub(super) tokens: kvfabric_engine::Result<Vec<Option<u32>>>,
     pub(super) took: Seconds,
     /// Each layer, from when the one before had written its KV until it had. A GPU's times are not known here.
-    pub(super) layers: Vec<(usize, Instant, Instant)>,
+    pub(super) layers: Vec<LayerTime>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct LayerTime {
+    pub(super) layer: usize,
+    pub(super) start: Instant,
+    pub(super) end: Instant,
 }
 
 pub(super) fn step(engine: &mut Engine, mut pieces: Vec<Piece>) -> Stepped {
@@ -41,14 +48,15 @@ pub(super) fn step(engine: &mut Engine, mut pieces: Vec<Piece>) -> Stepped {
         samplers.push(&mut sequence.sampler);
         handoffs.push(sequence.handoff.as_ref());
     }
-    let mut layers: Vec<(usize, Instant, Instant)> = Vec::new();
+    let mut layers: Vec<LayerTime> = Vec::new();
     // Without a counter, the layers come with events.
     let _ = engine.count_layers(handoffs.iter().any(Option::is_some));
     let tokens = engine.step_and_sample(&mut inputs, &mut samplers, |kv| {
         handoffs[kv.input].inspect(|handoff| release(handoff, &kv));
         let is_computed = kv.ready.is_none() && kv.mark.is_none();
-        if handoffs[kv.input].is_some() && is_computed && layers.last().is_none_or(|last| last.0 != kv.layer) {
-            layers.push((kv.layer, layers.last().map_or(started, |last| last.2), Instant::now()));
+        if handoffs[kv.input].is_some() && is_computed && layers.last().is_none_or(|last| last.layer != kv.layer) {
+            let start = layers.last().map_or(started, |last| last.end);
+            layers.push(LayerTime { layer: kv.layer, start, end: Instant::now() });
         }
     });
     Stepped { pieces, tokens, took: started.elapsed().as_secs_f64(), layers }

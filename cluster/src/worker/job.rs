@@ -1,35 +1,43 @@
-//! One request on this worker.
+//! One request on this worker: its tokens, its pages and its hand-off. When it runs is up to the worker's rules.
 
-use std::time::{Duration, Instant};
+use std::{
+    ops::Range,
+    time::{Duration, Instant},
+};
 
-use kvfabric::Pool;
+use kvfabric::{Error, HandoffId, Peer, Pool, Received, Report, Sending};
 use kvfabric_command::failure::{Failure, Result};
 use kvfabric_engine::{Config, Sampler};
-use kvfabric_scheduler::{Seconds, Streams, pages_to_reserve};
+use kvfabric_scheduler::{self as scheduler, Seconds, Slo, worker as rules};
 
-use super::{compute::Sequence, routers::RouterId};
+use super::{
+    compute::{LayerTime, Piece, Sequence},
+    input::{Input, Inputs},
+    routers::RouterId,
+    store::{Prefix, Store},
+};
 use crate::{
     Task,
-    messages::{Arrival, Assignment, JobId, Part, Prefilled, Spec},
+    messages::{Arrival, Assignment, JobId, Layers, Part, Prefilled, Spec},
 };
 
 /// Longer than any limit that a router allows, and short enough to add to any clock.
 const LONGEST: Seconds = 1e6;
 
-pub(super) enum State {
-    /// A receiver whose sender has not started. It takes no pages yet.
-    Expected,
-    /// For room.
-    Waiting,
+/// Where a job's pages are.
+enum Custody {
+    NoPages,
+    AtRest(Sequence),
+    /// With the compute thread.
+    InStep {
+        /// The job ends once they are back.
+        is_cancelled: bool,
+    },
     Receiving {
         _handoff: Task,
     },
-    /// Received, but its first token is held until the step under way ends, or the second would be late.
-    Arrived(Sequence, u32),
-    Running(Sequence),
-    /// Its sequence is with the compute thread.
-    InStep,
     Committed {
+        sequence: Sequence,
         _handoff: Task,
     },
 }
@@ -40,108 +48,214 @@ pub(super) struct Job {
     pub(super) part: Part,
     /// Its prompt has moved to `tokens`.
     pub(super) spec: Spec,
-    pub(super) state: State,
     /// The prompt, then the answer so far.
     pub(super) tokens: Vec<u32>,
-    pub(super) produced: usize,
-    /// How many of the tokens have KV. Before it has pages, that is the router's guess at the cache.
+    /// How many leading tokens have KV in its pages.
     pub(super) done: usize,
-    /// The pages that it holds, or none.
-    pub(super) held: usize,
-    pub(super) came: Instant,
-    pub(super) due: Instant,
+    /// Sampled or received, and not yet given.
+    pub(super) next_token: Option<u32>,
+    custody: Custody,
+    /// What the store has of its prompt.
+    pub(super) stored: Prefix,
+    due: Instant,
     patience: Duration,
-    /// When it entered its present stage, or gave its last token.
+    /// When it entered its present stage.
     mark: Instant,
-    /// It has reached the head of the queue, and found no room.
-    pub(super) refused: bool,
-    /// To be dropped once its sequence is back.
-    pub(super) cancelled: bool,
     pub(super) prefilled: Prefilled,
     pub(super) arrival: Arrival,
     /// When a sender computed each layer of each chunk.
-    pub(super) layers: Vec<(usize, Instant, Instant)>,
+    layers: Vec<LayerTime>,
 }
 
 impl Job {
-    pub(super) fn new(router: RouterId, assignment: Assignment, config: &Config, pool: &Pool) -> Result<Self> {
+    /// The job, and what the rules know of it. `now` is on their clock.
+    pub(super) fn new(
+        router: RouterId,
+        assignment: Assignment,
+        config: &Config,
+        pool: &Pool,
+        now: Seconds,
+    ) -> Result<(Self, rules::Job)> {
         let Assignment { id, part, mut spec, age, patience, cached } = assignment;
-        let (tokens, now) = (std::mem::take(&mut spec.prompt), Instant::now());
+        let tokens = std::mem::take(&mut spec.prompt);
         config.check_prompt(&tokens, spec.max_tokens)?;
         Sampler::new(spec.sampling())?;
         let longest = tokens.len() + if matches!(part, Part::Send { .. }) { 0 } else { spec.max_tokens };
         if spec.max_tokens == 0 || pool.layout().pages_for(longest) > pool.page_count() {
             return Err(Failure::input("the request asks for no token, or for more than the worker's pool holds"));
         }
-        Ok(Self {
+
+        let task = match part {
+            Part::Whole => scheduler::Task::Whole,
+            Part::Send { to, bytes } => scheduler::Task::Send { to, bytes },
+            Part::Receive { arrives_in, .. } => scheduler::Task::Receive { arrives: now + arrives_in },
+        };
+        let ttft = span(spec.slo.ttft);
+        let slo = Slo::new(ttft.as_secs_f64(), spec.slo.inter_token);
+        let mut ruled = rules::Job::new(id, task, slo, now - span(age).as_secs_f64(), tokens.len(), spec.max_tokens);
+        ruled.done = cached.min(tokens.len() - 1);
+        ruled.may_stop = !spec.ignore_eos;
+
+        let came = Instant::now();
+        let job = Self {
             id,
             router,
             part,
-            state: if matches!(part, Part::Receive { .. }) { State::Expected } else { State::Waiting },
-            produced: 0,
-            done: cached.min(tokens.len() - 1),
-            held: 0,
-            came: now,
-            due: (now + span(spec.slo.ttft)).checked_sub(span(age)).unwrap_or(now),
+            spec,
+            tokens,
+            done: 0,
+            next_token: None,
+            custody: Custody::NoPages,
+            stored: Prefix::default(),
+            due: (came + ttft).checked_sub(span(age)).unwrap_or(came),
             patience: span(patience),
-            mark: now,
-            refused: false,
-            cancelled: false,
+            mark: came,
             prefilled: Prefilled::default(),
             arrival: Arrival::default(),
             layers: Vec::new(),
-            tokens,
-            spec,
-        })
+        };
+        Ok((job, ruled))
     }
 
-    /// Whether it decodes here.
-    pub(super) fn stays(&self) -> bool {
-        !matches!(self.part, Part::Send { .. })
+    pub(super) fn holds_pages(&self) -> bool {
+        !matches!(self.custody, Custody::NoPages)
     }
 
-    pub(super) fn left(&self) -> usize {
-        self.tokens.len() - self.done
+    /// Its sequence, unless that is with the compute thread or being received.
+    pub(super) fn sequence(&mut self) -> Option<&mut Sequence> {
+        match &mut self.custody {
+            Custody::AtRest(sequence) | Custody::Committed { sequence, .. } => Some(sequence),
+            _ => None,
+        }
     }
 
-    /// Whether its next step is a token of the answer. After a preemption it is a prompt again.
-    pub(super) fn is_stream(&self) -> bool {
-        self.held > 0 && self.produced > 0 && self.left() == 1
-    }
-
-    pub(super) fn joining(&self, streams: Streams) -> Streams {
-        streams.with(self.tokens.len(), self.spec.slo.inter_token)
-    }
-
-    pub(super) fn pages_needed(&self, block_tokens: usize) -> usize {
-        let more = if self.stays() { self.spec.max_tokens - self.produced } else { 0 };
-        pages_to_reserve(self.tokens.len(), more, block_tokens)
-    }
-
-    /// Takes its pages, starting with what is cached, if there is room.
-    pub(super) fn reserve(&mut self, pool: &Pool) -> Option<Sequence> {
-        let (tokens, block_tokens) = (self.tokens.len(), pool.layout().block_tokens);
+    /// Takes so many pages, starting with what is cached, if there is room.
+    pub(super) fn reserve(&mut self, pool: &Pool, pages: usize) -> Option<()> {
         // The last token is computed even if it is cached, for its logits.
-        let pages =
-            pool.try_reserve_with_prefix(&self.tokens[..tokens - 1], self.pages_needed(block_tokens) * block_tokens);
-        let mut pages = pages.ok()?;
-        pages.truncate(tokens);
-        (self.done, self.held) = (pages.cached(), pages.ids().len());
-        Some(Sequence { pages, sampler: self.sampler(), handoff: None })
+        let prefix = &self.tokens[..self.tokens.len() - 1];
+        let mut pages = pool.try_reserve_with_prefix(prefix, pages * pool.layout().block_tokens).ok()?;
+        pages.truncate(self.tokens.len());
+        self.done = pages.cached();
+        self.custody = Custody::AtRest(Sequence { pages, sampler: self.sampler(), handoff: None });
+        Some(())
     }
 
-    pub(super) fn sampler(&self) -> Sampler {
-        Sampler::new(self.spec.sampling()).expect("the job was checked when it came")
+    /// Whether its pages hold, or could be made to hold, all its tokens.
+    pub(super) fn grow(&mut self) -> bool {
+        let tokens = self.tokens.len();
+        self.sequence().is_some_and(|sequence| sequence.pages.grow(tokens).is_ok())
     }
 
     /// Offers its KV to the prefix cache.
-    pub(super) fn publish(&self, sequence: &mut Sequence) {
-        sequence.pages.publish(&self.tokens[..self.done]);
+    pub(super) fn publish(&mut self) {
+        if let Custody::AtRest(sequence) | Custody::Committed { sequence, .. } = &mut self.custody {
+            sequence.pages.publish(&self.tokens[..self.done]);
+        }
     }
 
-    /// Lanes serve the earliest deadline first, so this keeps the order of the first tokens that are not yet late.
-    pub(super) fn handoff_deadline(&self) -> Instant {
-        self.due.max(Instant::now()) + self.patience
+    /// Gives up its pages, and leaves what they hold to the prefix cache.
+    pub(super) fn release(&mut self) {
+        self.publish();
+        self.stored.cancel_load();
+        self.custody = Custody::NoPages;
+    }
+
+    /// Begins to load from the store what is worth that, and says which tokens those are.
+    pub(super) fn start_load(&mut self, store: &mut Store) -> Range<usize> {
+        let Custody::AtRest(sequence) = &mut self.custody else { return 0..0 };
+        store.load(self.id, &mut self.stored, &mut sequence.pages)
+    }
+
+    /// Whether it has all its pages. Those that it lent to a load are taken back once that has ended.
+    pub(super) fn reunite_pages(&mut self) -> bool {
+        let Custody::AtRest(sequence) = &mut self.custody else { return false };
+        self.stored.give_back(&mut sequence.pages)
+    }
+
+    /// Lends its sequence to the step that computes `count` tokens from `position` on.
+    pub(super) fn lend(&mut self, position: usize, count: usize) -> Option<Piece> {
+        let sequence = self.take_sequence(Custody::InStep { is_cancelled: false })?;
+        let tokens = self.tokens[position..position + count].to_vec();
+        Some(Piece { id: self.id, sequence, position, tokens, samples: position + count == self.tokens.len() })
+    }
+
+    /// Takes its sequence back with the step's result, and says whether the job is still wanted.
+    pub(super) fn take_back(&mut self, piece: Piece, token: Option<u32>, layers: &[LayerTime]) -> bool {
+        let is_cancelled = matches!(self.custody, Custody::InStep { is_cancelled: true });
+        if piece.sequence.handoff.is_some() {
+            self.layers.extend(layers);
+        }
+        self.done = piece.position + piece.tokens.len();
+        self.next_token = token;
+        self.custody = Custody::AtRest(piece.sequence);
+        !is_cancelled
+    }
+
+    /// If the job is in a step, notes that it is not wanted after that, and says so.
+    pub(super) fn cancel_after_step(&mut self) -> bool {
+        let Custody::InStep { is_cancelled } = &mut self.custody else { return false };
+        *is_cancelled = true;
+        true
+    }
+
+    pub(super) fn handoff(&mut self) -> Option<&Sending> {
+        self.sequence()?.handoff.as_ref()
+    }
+
+    pub(super) fn open_handoff(&mut self, receiver: &Peer) -> Result<(), Error> {
+        let deadline = self.handoff_deadline();
+        if let Custody::AtRest(sequence) = &mut self.custody {
+            sequence.handoff = Some(receiver.send(HandoffId(self.id.into()), &sequence.pages, deadline)?);
+        }
+        Ok(())
+    }
+
+    /// Ends its hand-off, with the first token as the note. That of one which has failed says why.
+    pub(super) fn commit(&mut self, inputs: &Inputs) {
+        let Some(handoff) = self.sequence().and_then(|sequence| sequence.handoff.take()) else { return };
+        let landing = handoff.commit_with(self.next_token.unwrap_or(0).to_le_bytes());
+        self.prefilled.prefill = self.lap();
+        self.publish();
+        let Some(sequence) = self.take_sequence(Custody::NoPages) else { return };
+        let id = self.id;
+        let task = inputs.when_ready(landing, move |outcome| Input::Sent(id, outcome));
+        self.custody = Custody::Committed { sequence, _handoff: task };
+    }
+
+    pub(super) fn receive(&mut self, sender: &Peer, inputs: &Inputs) {
+        let Some(sequence) = self.take_sequence(Custody::NoPages) else { return };
+        let arriving = sender.receive(HandoffId(self.id.into()), sequence.pages, self.handoff_deadline());
+        self.arrival.reserve = self.lap();
+        let id = self.id;
+        let task = inputs.when_ready(arriving, move |outcome| Input::Received(id, outcome));
+        self.custody = Custody::Receiving { _handoff: task };
+    }
+
+    /// Takes the pages and the first token that its hand-off brought.
+    pub(super) fn accept(&mut self, received: Received, vocab: usize) -> Result<(), &'static str> {
+        let Received { pages, note, .. } = received;
+        let token = note.try_into().map(u32::from_le_bytes).ok();
+        self.next_token = token.filter(|&token| (token as usize) < vocab);
+        if self.next_token.is_none() || pages.tokens() != self.tokens.len() {
+            return Err("the hand-off came without its first token, or without some of its prompt");
+        }
+        self.done = self.tokens.len();
+        self.custody = Custody::AtRest(Sequence { pages, sampler: self.sampler(), handoff: None });
+        self.lap();
+        Ok(())
+    }
+
+    /// When a sender computed and sent each layer.
+    pub(super) fn timeline(&self, report: &Report) -> Layers {
+        let mut sent = Vec::new();
+        for slice in &report.slices {
+            sent.extend(slice.layers.clone().map(|layer| LayerTime { layer, start: slice.sent, end: slice.landed }));
+        }
+        let Some(first) = self.layers.first().or(sent.first()) else { return Layers::default() };
+        let ms = |moment: Instant| (moment - first.start).as_micros() as f64 / 1e3;
+        let span = |time: &LayerTime| (time.layer as u16, ms(time.start), ms(time.end));
+        Layers { compute: self.layers.iter().map(span).collect(), transfer: sent.iter().map(span).collect() }
+            .shortened()
     }
 
     /// Ends its present stage, and says how long that took.
@@ -150,15 +264,23 @@ impl Job {
         (now - std::mem::replace(&mut self.mark, now)).as_secs_f64()
     }
 
-    pub(super) fn waited(&self) -> Seconds {
-        self.mark.elapsed().as_secs_f64()
+    fn sampler(&self) -> Sampler {
+        Sampler::new(self.spec.sampling()).expect("the job was checked when it came")
     }
 
-    /// Takes its sequence if it is at rest, and leaves `next` as the state.
-    pub(super) fn take_sequence(&mut self, next: State) -> Option<Sequence> {
-        match std::mem::replace(&mut self.state, next) {
-            State::Running(sequence) | State::Arrived(sequence, _) => Some(sequence),
-            _ => None,
+    /// Lanes serve the earliest deadline first, so this keeps the order of the first tokens that are not yet late.
+    fn handoff_deadline(&self) -> Instant {
+        self.due.max(Instant::now()) + self.patience
+    }
+
+    /// Takes its sequence if it is at rest, and then leaves `next` in its place.
+    fn take_sequence(&mut self, next: Custody) -> Option<Sequence> {
+        match std::mem::replace(&mut self.custody, next) {
+            Custody::AtRest(sequence) => Some(sequence),
+            other => {
+                self.custody = other;
+                None
+            }
         }
     }
 }

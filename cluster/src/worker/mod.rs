@@ -1,29 +1,31 @@
 //! `kvfabric worker`: an engine, a pool and a fabric that serve the jobs which routers place on them.
 //!
-//! The main thread only computes steps. A second one owns every job and does the rest, so that pages are reserved,
-//! hand-offs end and reports go out while a step runs.
+//! The main thread only computes steps. A second one runs the event loop, so that pages are reserved, hand-offs end and
+//! reports go out while a step runs. Who runs when is decided by [`kvfabric_scheduler::worker`], which `jobs` drives.
 
-mod admission;
 mod args;
-mod batch;
 mod cold_start;
 mod compute;
-mod foreman;
-mod handoffs;
+mod event_loop;
+mod input;
 mod job;
+mod jobs;
 mod peers;
 mod routers;
 mod status;
+mod store;
 mod warm_up;
 
 use std::{net::SocketAddr, sync::mpsc, thread};
 
 pub use args::{Args, Settings, WorkerFlags};
 pub use compute::release;
+use event_loop::EventLoop;
+use input::{Input, Inputs};
 use kvfabric::transport::Endpoint;
 use kvfabric_command::{failure::Result, output::Output};
 use serde_json::json;
-use tokio::sync::mpsc::unbounded_channel;
+use store::Store;
 
 use crate::{Enlisting, Signals, messages::Hello};
 
@@ -52,22 +54,30 @@ pub fn serve(
     let endpoint = Endpoint::new(Some(settings.listen), key.clone(), settings.flags.timeout.peer_timeout)?;
     let address = endpoint.local_address().unwrap_or(settings.listen);
     let drain_timeout = settings.flags.drain_timeout;
+    let stores = settings.stores.clone();
     let (mut engine, started) = cold_start::start(settings, key)?;
     let signals = Signals::catch()?;
     drop(entered);
+    let (inputs, inbox) = Inputs::new();
+    let mut store = None;
+    if !stores.is_empty() {
+        let etcd = enlisting.as_ref().map(|enlisting| enlisting.etcd.clone());
+        let connecting = Store::connect(&started.fabric, &stores, etcd, started.fit.cost(), inputs.clone());
+        store = Some(runtime.block_on(connecting)?);
+    }
     on_ready(address, &started.hello)?;
 
     let listing = enlisting.map(|enlisting| enlisting.start(address));
-    let ((inputs, inbox), (batches, queued)) = (unbounded_channel(), mpsc::channel());
-    let foreman = foreman::Foreman::new(started, engine.config().clone(), inputs.clone(), batches);
-    let foreman = thread::Builder::new().name("foreman".into()).spawn(move || {
+    let (to_compute, steps) = mpsc::channel();
+    let event_loop = EventLoop::new(started, engine.config().clone(), store, inputs.clone(), to_compute);
+    let events = thread::Builder::new().name("events".into()).spawn(move || {
         let _listing = listing;
-        runtime.block_on(foreman.run(endpoint, inbox, signals, drain_timeout))
+        runtime.block_on(event_loop.run(endpoint, inbox, signals, drain_timeout))
     })?;
-    for batch in queued {
-        let _ = inputs.send(foreman::Input::Stepped(compute::step(&mut engine, batch)));
+    for pieces in steps {
+        inputs.send(Input::Stepped(compute::step(&mut engine, pieces)));
     }
-    foreman.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    events.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 pub fn describe(address: SocketAddr, hello: &Hello) -> String {

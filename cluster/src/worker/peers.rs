@@ -11,7 +11,7 @@ use kvfabric_command::output;
 use kvfabric_scheduler::{Link, Seconds, WorkerId};
 
 use super::{
-    foreman::{Input, Inputs},
+    input::{Input, Inputs},
     routers::RouterId,
 };
 use crate::{
@@ -103,14 +103,14 @@ impl Peers {
                 let Ok(landing) = peer.send(id, &pages, deadline).map(kvfabric::Sending::commit) else { return };
                 tokio::spawn(async move {
                     drop(landing.await);
-                    drop(inputs.send(Input::Probed(other)));
+                    inputs.send(Input::Probed(other));
                 });
             }
             (Ok(pages), false) => {
                 let arriving = peer.receive(id, pages, deadline);
                 tokio::spawn(async move {
                     drop(arriving.await);
-                    drop(inputs.send(Input::Probed(other)));
+                    inputs.send(Input::Probed(other));
                 });
             }
         }
@@ -124,9 +124,9 @@ async fn dial(fabric: Fabric, id: WorkerId, address: SocketAddr, inputs: Inputs)
     loop {
         match fabric.connect(address).await {
             Ok(peer) => {
-                let _ = inputs.send(Input::Peer(id, Some(peer.clone())));
+                inputs.send(Input::Peer(id, Some(peer.clone())));
                 peer.closed().await;
-                let _ = inputs.send(Input::Peer(id, None));
+                inputs.send(Input::Peer(id, None));
                 pause = REDIAL.0;
                 retries.succeeded();
             }

@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{
-    foreman::{Input, Inputs},
+    input::{Input, Inputs},
     job::Job,
 };
 use crate::{
@@ -94,7 +94,7 @@ async fn attend(id: RouterId, session: Result<Session, Error>, inputs: Inputs) {
         Err(error) => return output::progress(&format!("A router was turned away: {error}")),
     };
     let ((events, queue), (_running, ended)) = (unbounded_channel(), oneshot::channel());
-    let _ = inputs.send(Input::RouterJoined(id, Router { events, ended, assignments: 0 }));
-    wire.run(queue, |order| drop(inputs.send(Input::Order(id, order)))).await;
-    let _ = inputs.send(Input::RouterLeft(id));
+    inputs.send(Input::RouterJoined(id, Router { events, ended, assignments: 0 }));
+    wire.run(queue, |order| inputs.send(Input::Order(id, order))).await;
+    inputs.send(Input::RouterLeft(id));
 }

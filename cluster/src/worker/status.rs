@@ -5,14 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kvfabric_scheduler::{self as scheduler, Load, Role, Seconds, Task};
+use kvfabric_scheduler::{Load, Role};
 
 use super::{
-    foreman::Foreman,
-    job::{Job, State},
-    routers::{Router, RouterId},
+    jobs::Jobs,
+    routers::{RouterId, Routers},
 };
-use crate::messages::{Event, Part, Status};
+use crate::messages::{Event, Hello, Part, Status};
 
 /// The least time between two reports, unless a job has ended.
 const REPORT_EVERY: Duration = Duration::from_millis(10);
@@ -22,8 +21,9 @@ const IDLE_LOOK: Duration = Duration::from_millis(500);
 const BLOCKS_PER_MESSAGE: usize = 16_384;
 
 pub(super) struct Reports {
-    pub(super) changed: bool,
-    urgent: bool,
+    role: Role,
+    has_changed: bool,
+    is_urgent: bool,
     /// Jobs' last words. They follow a report, so that a client's next request finds the router up to date.
     after: Vec<(RouterId, Event)>,
     last: Instant,
@@ -33,87 +33,87 @@ pub(super) struct Reports {
 }
 
 impl Reports {
-    pub(super) fn new() -> Self {
-        let (after, blocks) = (Vec::new(), HashSet::new());
-        Self { changed: false, urgent: false, after, last: Instant::now(), last_held: 0, blocks }
+    pub(super) fn new(role: Role) -> Self {
+        Self {
+            role,
+            has_changed: false,
+            is_urgent: false,
+            after: Vec::new(),
+            last: Instant::now(),
+            last_held: 0,
+            blocks: HashSet::new(),
+        }
     }
 
+    /// A report follows soon.
+    pub(super) fn note_change(&mut self) {
+        self.has_changed = true;
+    }
+
+    /// A report follows at once, and `then` after it.
     pub(super) fn urge(&mut self, then: Option<(RouterId, Event)>) {
-        self.urgent = true;
+        self.is_urgent = true;
         self.after.extend(then);
     }
-}
 
-impl Foreman {
-    /// How long the loop may sleep.
-    pub(super) fn patience(&self) -> Duration {
-        match self.reports.changed {
-            true => REPORT_EVERY.saturating_sub(self.reports.last.elapsed()),
-            false if self.jobs.is_empty() && self.reports.last_held == 0 => IDLE_LOOK,
+    /// How long the event loop may sleep.
+    pub(super) fn patience(&self, jobs: &Jobs) -> Duration {
+        match self.has_changed {
+            true => REPORT_EVERY.saturating_sub(self.last.elapsed()),
+            false if jobs.table.is_empty() && self.last_held == 0 => IDLE_LOOK,
             false => BUSY_LOOK,
         }
     }
 
-    pub(super) fn welcome(&mut self, id: RouterId, router: Router) {
-        self.routers.add(id, router);
-        self.routers.tell(id, Event::Hello(Box::new(self.hello.clone())));
-        let blocks = Vec::from_iter(self.reports.blocks.iter().map(|&block| (block, true)));
-        blocks.chunks(BLOCKS_PER_MESSAGE).for_each(|blocks| self.routers.tell(id, Event::Cache(blocks.to_vec())));
-        self.reports.urge(None);
+    pub(super) fn welcome(&mut self, id: RouterId, hello: &Hello, routers: &Routers) {
+        routers.tell(id, Event::Hello(Box::new(hello.clone())));
+        let blocks = Vec::from_iter(self.blocks.iter().map(|&block| (block, true)));
+        for blocks in blocks.chunks(BLOCKS_PER_MESSAGE) {
+            routers.tell(id, Event::Cache(blocks.to_vec()));
+        }
+        self.urge(None);
     }
 
-    /// Reports, if that is due.
-    pub(super) fn report(&mut self) {
-        let (usage, since) = (self.fabric.pool().usage(), self.reports.last.elapsed());
-        let reports = &mut self.reports;
-        reports.changed |= usage.held != reports.last_held || !self.jobs.is_empty() && since >= BUSY_LOOK;
-        if !(reports.urgent || reports.changed && since >= REPORT_EVERY) {
-            return;
-        }
-        (reports.changed, reports.urgent, reports.last, reports.last_held) = (false, false, Instant::now(), usage.held);
+    pub(super) fn is_due(&mut self, jobs: &Jobs) -> bool {
+        let since = self.last.elapsed();
+        self.has_changed |= jobs.pool.usage().held != self.last_held;
+        self.has_changed |= !jobs.table.is_empty() && since >= BUSY_LOOK;
+        self.is_urgent || (self.has_changed && since >= REPORT_EVERY)
+    }
 
-        for changes in self.fabric.pool().cache_changes().chunks(BLOCKS_PER_MESSAGE) {
+    pub(super) fn send(&mut self, load: Load, jobs: &mut Jobs) {
+        self.has_changed = false;
+        self.is_urgent = false;
+        self.last = Instant::now();
+        self.last_held = load.pages - load.free;
+        self.send_cache_changes(jobs);
+        self.send_links(jobs);
+        let cached_pages = jobs.pool.usage().cached;
+        let status = |seen| Status { load: load.clone(), seen, cached_pages, preemptions: jobs.preemptions };
+        jobs.routers.tell_all(|seen| Event::Status(Box::new(status(seen))));
+        for (router, event) in self.after.drain(..) {
+            jobs.routers.tell(router, event);
+        }
+    }
+
+    fn send_cache_changes(&mut self, jobs: &Jobs) {
+        for changes in jobs.pool.cache_changes().chunks(BLOCKS_PER_MESSAGE) {
             for &(block, held) in changes {
-                _ = if held { reports.blocks.insert(block) } else { reports.blocks.remove(&block) };
+                _ = if held { self.blocks.insert(block) } else { self.blocks.remove(&block) };
             }
-            self.routers.tell_all(|_| Event::Cache(changes.to_vec()));
+            jobs.routers.tell_all(|_| Event::Cache(changes.to_vec()));
         }
-        for job in self.jobs.values().filter(|job| job.held > 0) {
-            if let Part::Send { to, .. } = job.part {
-                self.peers.touch(to);
-            }
-        }
-        for (to, link) in self.peers.take_estimates().into_iter().filter(|_| self.hello.role == Role::Prefill) {
-            self.routers.tell_all(|_| Event::Link(to, link.clone()));
-        }
-
-        let mut load = Load::idle(self.pace(), usage.total);
-        (load.free, load.answers, load.draining) = (usage.total - usage.held, self.answers, self.drain_by.is_some());
-        load.step_age = self.underway.as_ref().map_or(0.0, |underway| underway.started.elapsed().as_secs_f64());
-        load.jobs.extend(self.jobs.values().map(|job| self.describe(job)));
-        let (cached_pages, preemptions) = (usage.cached, self.preemptions);
-        self.routers
-            .tell_all(|seen| Event::Status(Box::new(Status { load: load.clone(), seen, cached_pages, preemptions })));
-        self.reports.after.drain(..).for_each(|(router, event)| self.routers.tell(router, event));
     }
 
-    fn describe(&self, job: &Job) -> scheduler::Job {
-        let (layout, now) = (self.fabric.pool().layout(), Instant::now());
-        let from_now = |at: Instant| -> Seconds { (at - now).as_secs_f64() - (now - at).as_secs_f64() };
-        let task = match job.part {
-            Part::Send { to, bytes } if job.held > 0 => {
-                Task::Send { to, bytes: bytes.min(job.left() * layout.token_bytes()) }
+    /// Only the sender's estimate of a link counts.
+    fn send_links(&self, jobs: &mut Jobs) {
+        for job in jobs.table.values().filter(|job| job.holds_pages()) {
+            if let Part::Send { to, .. } = job.part {
+                jobs.peers.touch(to);
             }
-            Part::Send { to, bytes } => Task::Send { to, bytes },
-            Part::Receive { arrives_in, .. } if !matches!(job.state, State::Arrived(..)) => {
-                Task::Receive { arrives: from_now(job.came) + arrives_in }
-            }
-            _ => Task::Whole,
-        };
-        let pages = if job.held > 0 { job.held } else { job.pages_needed(layout.block_tokens) };
-        let mut seen = scheduler::Job::new(task, from_now(job.due), job.spec.slo.inter_token, job.tokens.len(), pages);
-        (seen.done, seen.admitted) = (if job.is_stream() { job.tokens.len() } else { job.done }, job.held > 0);
-        seen.output = self.answers.expect(job.produced.max(1), job.spec.max_tokens, !job.spec.ignore_eos);
-        seen
+        }
+        for (to, link) in jobs.peers.take_estimates().into_iter().filter(|_| self.role == Role::Prefill) {
+            jobs.routers.tell_all(|_| Event::Link(to, link.clone()));
+        }
     }
 }

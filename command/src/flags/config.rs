@@ -22,7 +22,7 @@ use crate::{
 
 const VERSION: &str = "1";
 /// The flags whose entries may be `file:PATH`.
-const LISTS: [&str; 3] = ["workers", "vllm-prefill", "vllm-decode"];
+const LISTS: [&str; 4] = ["workers", "vllm-prefill", "vllm-decode", "store"];
 const SECTIONS: [&str; 3] = ["worker", "router", "store"];
 
 /// Adds what `--config` names to the arguments, except for flags that they have already.
