@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--program", default="target/release/kvfabric")
     flags = parser.parse_args()
     cluster = [flags.program, "simulate", "--json", "--profile", "a100", "--prefill", "2", "--decode", "2"]
-    names = ["Rate", "Gb/s", *(", ".join(way) for way in WAYS), "Cut", "Prefill's share"]
+    names = ["Rate", "Gb/s", *(", ".join(way) for way in WAYS), "Ratio"]
     print(f"| {' | '.join(names)} |\n{'|---' * len(names)}|")
     for rate in flags.rates:
         for link in flags.links:
@@ -36,13 +36,9 @@ def main() -> None:
             runs = [
                 json.loads(subprocess.check_output([*command, "--policy", way[0], "--mode", way[1]])) for way in WAYS
             ]
-            shares = (
-                1 - runs[-1]["ttft_ms"]["p95"] / runs[0]["ttft_ms"]["p95"],
-                runs[0]["slowest_stage_shares"]["prefill"],
-            )
-            print(
-                f"| {' | '.join([rate, link, *map(cell, runs), *(f'{share:.0%}' for share in shares)])} |", flush=True
-            )
+            p95 = {way: run["ttft_ms"]["p95"] for way, run in zip(WAYS, runs, strict=True)}
+            ratio = p95["adaptive", "layerwise"] / min(p95["split", "layerwise"], p95["local", "layerwise"])
+            print(f"| {' | '.join([rate, link, *map(cell, runs), f'{ratio:.2f}'])} |", flush=True)
 
 
 if __name__ == "__main__":
