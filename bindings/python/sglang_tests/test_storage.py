@@ -1,7 +1,9 @@
 """The storage plug-in."""
 
 import json
+import os
 import signal
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,6 +29,8 @@ PLUG_IN = {
 def test_a_later_turn_loads_what_the_server_has_forgotten(tmp_path):
     model = save_model(tmp_path / "model", "llama", LLAMA)
     environment = {"PYTHONPATH": path_with_plugin(Path(__file__).with_name("host_copies.py"), tmp_path)}
+    # SGLang builds its hash of pages with ninja, against the headers of libssl-dev.
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     with running_store() as store:
         flags = ["--page-size", "16", "--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"]
         flags += ["--hicache-storage-prefetch-policy", "wait_complete"]
@@ -62,7 +66,7 @@ class Pool:
         return [piece[index].data_ptr() for index in indices for piece in self.memory], [40, 40] * len(indices)
 
 
-def plug_in(store, seed=0, rank=0, **extra):
+def plug_in(store, /, seed=0, rank=0, **extra):
     config = HiCacheStorageConfig(rank, 2, 0, 1, 0, 1, False, False, True, "model")
     config.extra_config = PLUG_IN | {"store": store.address} | extra
     storage = KvfabricStorage(config, {})
