@@ -13,11 +13,12 @@ from test_unlike import CASES, TRACED
 # It gives the route that empties the prefix cache.
 DEVELOPING = {"VLLM_SERVER_DEV_MODE": "1"}
 BLOCK = 32
+# Each with the fewest tokens that must be loaded. Of a window or a state, vLLM may keep only the prompt's end.
 KINDS = {
-    "windows": (*CASES["windows"][:2], []),
-    "mamba2": ("granitemoehybrid", MAMBA2, []),
-    "no_prefix_cache": ("llama", LLAMA, ["--no-enable-prefix-caching"]),
-    "stages": ("llama", LLAMA, ["-pp", "2", *TRACED]),
+    "windows": (*CASES["windows"][:2], [], 480),
+    "mamba2": ("granitemoehybrid", MAMBA2, [], 448),
+    "no_prefix_cache": ("llama", LLAMA, ["--no-enable-prefix-caching"], 544),
+    "stages": ("llama", LLAMA, ["-pp", "2", *TRACED], 544),
 }
 
 
@@ -88,7 +89,7 @@ def test_a_load_that_falls_behind_keeps_what_came_and_computes_the_rest(tmp_path
 def test_a_later_turn_loads_its_whole_state(kind, tmp_path):
     if kind == "mamba2" and IS_OLD:
         pytest.skip("on the CPU, vLLM 0.32 crashes on a Mamba2 model with a prefix cache")
-    family, sizes, flags = KINDS[kind]
+    family, sizes, flags, fewest = KINDS[kind]
     model = save_model(tmp_path, family, sizes)
     with running_store() as store, running(server("kv_both", store, model, *flags)) as (single,):
         prompt = random_text(0, 500)
@@ -97,5 +98,5 @@ def test_a_later_turn_loads_its_whole_state(kind, tmp_path):
         with counting(single) as counts:
             reply = single.tokens(prompt)
         assert reply == alone(single, prompt)
-        assert counts["loaded"] >= 480 and single.metric("kvfabric_failed_loads_total") == 0
+        assert counts["loaded"] >= fewest and single.metric("kvfabric_failed_loads_total") == 0
         evict(single)
