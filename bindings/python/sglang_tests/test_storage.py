@@ -63,7 +63,7 @@ class Pool:
         self.memory = torch.rand(2, self.size, 10, generator=torch.Generator().manual_seed(seed))
 
     def get_page_buffer_meta(self, indices):
-        return [piece[index].data_ptr() for index in indices for piece in self.memory], [40, 40] * len(indices)
+        return [[piece[index].data_ptr() for piece in self.memory] for index in indices], [[40, 40]] * len(indices)
 
 
 def plug_in(store, /, seed=0, rank=0, **extra):
@@ -93,6 +93,8 @@ def test_a_hybrid_resumes_only_where_its_state_is_and_only_on_the_same_rank():
         assert torch.equal(reader.registered_pools["mamba"].memory[:, 7], saver.registered_pools["mamba"].memory[:, 1])
         assert reader.batch_get_v1(keys, torch.arange(5)) == [False] * 5
         assert plug_in(store, rank=1).batch_exists(keys) == plug_in(store, weights="2").batch_exists(keys) == 0
+        reader.clear()
+        assert (reader.batch_exists(keys), saver.batch_exists(keys)) == (0, 4)
 
 
 def test_settings_that_cannot_work_name_the_cure():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 from models import LLAMA, MAMBA2, random_text, save_model
@@ -9,6 +10,10 @@ from ranks import IS_OLD
 from servers import alone, answer, counting, eventually, holds_no_block, router, running, tokens_of, vllm
 from stores import running_store
 from test_unlike import CASES, TRACED
+from vllm.config import KVTransferConfig
+
+import kvfabric
+from kvfabric.vllm import _store_setup
 
 # It gives the route that empties the prefix cache.
 DEVELOPING = {"VLLM_SERVER_DEV_MODE": "1"}
@@ -17,7 +22,6 @@ BLOCK = 32
 KINDS = {
     "windows": (*CASES["windows"][:2], [], 480),
     "mamba2": ("granitemoehybrid", MAMBA2, [], 448),
-    "no_prefix_cache": ("llama", LLAMA, ["--no-enable-prefix-caching"], 544),
     "stages": ("llama", LLAMA, ["-pp", "2", *TRACED], 544),
 }
 
@@ -30,6 +34,29 @@ def evict(*servers):
     for each in servers:
         eventually(lambda each=each: holds_no_block(each))
         assert each.start("/reset_prefix_cache", {"all": True}).getresponse().status == 200
+
+
+def configuration(prefix_cache=True, **model):
+    text = SimpleNamespace(rope_parameters=model.pop("rope", None))
+    plain = {"revision": None, "quantization": None, "dtype": "bf16", "hf_overrides": {}, "enable_sleep_mode": False}
+    return SimpleNamespace(
+        cache_config=SimpleNamespace(enable_prefix_caching=prefix_cache),
+        model_config=SimpleNamespace(hf_text_config=text, **plain | model),
+        kv_transfer_config=KVTransferConfig(kv_connector="KvfabricConnector", kv_role="kv_producer"),
+    )
+
+
+def test_setup_has_vllm_treat_a_prefill_server_as_one_that_loads():
+    _store_setup.prepare(config := configuration())
+    transfer = config.kv_transfer_config
+    assert transfer.is_kv_consumer and transfer.is_kv_producer and transfer.kv_load_failure_policy == "recompute"
+    with pytest.raises(kvfabric.ArgumentError, match="prefix cache"):
+        _store_setup.prepare(configuration(prefix_cache=False))
+
+
+def test_setup_keeps_apart_servers_whose_kv_differs():
+    changes = [{}, {"revision": "v2"}, {"quantization": "fp8"}, {"dtype": "f16"}, {"rope": {"factor": 4}}]
+    assert len({_store_setup.salt(configuration(**change)) for change in changes}) == len(changes)
 
 
 def test_a_conversation_over_a_pair_computes_only_each_new_message(tmp_path):

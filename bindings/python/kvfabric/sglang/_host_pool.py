@@ -24,6 +24,7 @@ class HostPool:
     def __init__(self, pool: Any, model: str, stores: str, network: dict[str, Any]) -> None:
         self.pool = pool
         self.span: int = l3_page_span(pool)
+        self.salt = ""
         self.fabric: Fabric | None = None
         # A model whose KV lies in other pools has one that only numbers the pages.
         if getattr(pool, "kv_buffer", True) is not None:
@@ -33,7 +34,7 @@ class HostPool:
 
     def parts(self) -> list[Any]:
         """A view for each piece of memory that a page has, such as its K and its V."""
-        pages = self.pool.size // self.pool.page_size
+        pages = getattr(self.pool, "logical_size", self.pool.size) // self.span
         firsts, sizes = self.places(0)
         seconds, _ = self.places(min(1, pages - 1))
         lasts, _ = self.places(pages - 1)
@@ -52,12 +53,12 @@ class HostPool:
             addresses, sizes = self.pool.get_page_buffer_meta(torch.arange(page * self.span, (page + 1) * self.span))
         except (NotImplementedError, ValueError) as error:
             raise ArgumentError(f"the kvfabric store cannot reach this pool's pages: {error}") from error
-        return addresses, sizes
+        return flat(addresses), flat(sizes)
 
     def has(self, names: list[str]) -> list[bool]:
         if self.fabric is None:
             return [True] * len(names)
-        return self.store.look_up(self.store.keys(names)).wait().has(GROUP)
+        return self.store.look_up(self.store.keys(names, salt=self.salt)).wait().has(GROUP)
 
     def get(self, names: list[str], indices: Any) -> list[bool]:
         return self.move("get", names, indices)
@@ -70,7 +71,7 @@ class HostPool:
             return [True] * len(names)
         try:
             pages = {GROUP: indices[:: self.span] // self.span}
-            getattr(self.store, verb)(self.store.keys(names), pages, len(names), timeout=TIMEOUT).wait()
+            getattr(self.store, verb)(self.store.keys(names, salt=self.salt), pages, len(names), timeout=TIMEOUT).wait()
         except Error as error:
             logger.warning("The store could not %s %d pages: %s", verb, len(names), error)
             return [False] * len(names)
@@ -79,3 +80,8 @@ class HostPool:
     def close(self) -> None:
         if self.fabric:
             self.fabric.close()
+
+
+def flat(items: list[Any]) -> list[int]:
+    """A pool with scales lists each piece together with those."""
+    return [number for item in items for number in (item if isinstance(item, list | tuple) else [item])]

@@ -1,9 +1,11 @@
 """SGLang's storage plug-in, which keeps the pages of its hierarchical cache in stores. See docs/sglang.md."""
 
 import logging
+import secrets
 from typing import Any, NoReturn
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
+from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from .._serving import OF_THE_FABRIC
 from ..errors import ArgumentError
@@ -26,6 +28,8 @@ class KvfabricStorage(HiCacheStorage):
             raise ArgumentError('add "interface_v1": 1 to --hicache-storage-backend-extra-config')
         if config.unified_suffixes is not None or config.unified_pool_plans is not None or config.should_split_heads:
             raise ArgumentError("the kvfabric store keeps each rank's pages whole; leave out the unified key scheme")
+        if config.kv_sharded_store:
+            raise ArgumentError("the kvfabric store cannot serve ranks that share out a request's pages between them")
         self.config = config
         self.stores: str = extra["store"]
         # SGLang's name has the KV dtype and the pools' format in it.
@@ -46,7 +50,10 @@ class KvfabricStorage(HiCacheStorage):
     def name_of(self, pool_name: str, pool: Any) -> str:
         """Each fact that two servers must share for one to use the other's pages."""
         config = self.config
-        is_shared = config.is_rank_replicated and pool_name not in (PoolName.MAMBA, PoolName.DRAFT, PoolName.DRAFT_SWA)
+        is_draft = pool_name in (PoolName.DRAFT, PoolName.DRAFT_SWA)
+        # These are the pools that SGLang has every rank write, also where only one writes the KV.
+        is_sharded = pool_name == PoolName.MAMBA or (is_draft and isinstance(pool, MHATokenToKVPoolHost))
+        is_shared = config.is_rank_replicated and not is_sharded
         ranks = {
             "tensor": (0, 1) if is_shared else (config.tp_rank, config.tp_size),
             "stage": (config.pp_rank, config.pp_size),
@@ -86,8 +93,12 @@ class KvfabricStorage(HiCacheStorage):
     def batch_set_v2(self, transfers: list[Any], extra_info: object = None) -> dict[str, list[bool]]:
         return {each.name: self.pools[each.name].put(each.keys or [], each.host_indices) for each in transfers}
 
-    def clear(self) -> NoReturn:
-        raise ArgumentError('other servers share the stores; to leave their pages behind, give a new "weights"')
+    def clear(self) -> None:
+        """Other servers may still need what the stores have, so this one turns to keys that nobody has used."""
+        salt = secrets.token_hex(16)
+        for pool in self.pools.values():
+            pool.salt = salt
+        logger.warning("As its storage was cleared, this server shares no pages with others until it restarts")
 
     def close(self) -> None:
         for pool in self.pools.values():

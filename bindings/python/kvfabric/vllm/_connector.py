@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.logger import init_logger
 from vllm.v1.request import RequestStatus
 
-from . import _background, _events, _groups, _params, _versions
+from . import _background, _events, _groups, _params, _store_setup, _versions
 from ._caches import Cache
 from ._control import ControlServer, tell_ranks
 from ._data_parallel import Engine
@@ -62,8 +62,7 @@ class KvfabricConnector(KVConnectorBase_V1, SupportsHMA):
         self.ended: list[Ended] = []
         self.missing_blocks: set[int] = set()
         if self.settings.store:
-            # A store is a cache, so what it lacks must be computed. The scheduler reads this after it has made us.
-            self._kv_transfer_config.kv_load_failure_policy = "recompute"
+            _store_setup.prepare(vllm_config)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:

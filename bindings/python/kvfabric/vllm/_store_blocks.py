@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from ..errors import ArgumentError
 from ._groups import Group
 from ._messages import Blocks
 from ._offers import NULL_BLOCK
@@ -14,17 +13,15 @@ def stored_groups(groups: list[Group]) -> list[Group]:
     return [group for group in groups if not group.replays and "CircularBuffer" not in group.kinds]
 
 
-def block_tokens(config: Any, groups: list[Group]) -> int:
+def block_tokens(groups: list[Group]) -> int:
     """The fewest that are whole blocks in every group."""
-    if any("Mamba" in group.kinds for group in groups) and not config.cache_config.enable_prefix_caching:
-        raise ArgumentError("vLLM keeps this model's states for a store only with --enable-prefix-caching; give that")
     return math.lcm(*(group.span for group in groups if "CircularBuffer" not in group.kinds))
 
 
 class StoreBlocks:
     def __init__(self, config: Any, groups: list[Group], manager: Any) -> None:
         self.groups = stored_groups(groups)
-        self.tokens = block_tokens(config, groups)
+        self.tokens = block_tokens(groups)
         self.manager = manager
         self.hash_tokens: int = manager.block_pool.hash_block_size
         # A draft model that reads ahead keeps guesses in the KV of the last tokens.

@@ -10,7 +10,7 @@ from vllm.logger import init_logger
 
 from .._pending import Pending
 from .._store import Found, Store
-from . import _versions
+from . import _store_setup, _versions
 from ._groups import Group, left_to_decode
 from ._loads import place
 from ._messages import News, Orders, Rank, StoreCall, Tally
@@ -62,7 +62,7 @@ class StorePlan:
         self.rate = PrefillRate(config)
         self.client: Store | None = None
         self.group_names: dict[int, set[str]] = {}
-        self.salt = ""
+        self.salt = _store_setup.salt(config)
         self.visits: dict[str, Visit] = {}
         self.prompts_to_save: dict[str, Visit] = {}
         self.tickets = itertools.count()

@@ -39,7 +39,7 @@ class Worker:
         self.receiver = Receiver(self.caches, settings, stats, cache.needs_kv_cache_zeroing)
         self.store: StoreWorker | None = None
         if settings.store:
-            self.store = StoreWorker(self.caches, block_tokens(config, groups), settings, stats, self.group_count)
+            self.store = StoreWorker(self.caches, block_tokens(groups), settings, stats, self.group_count)
         for each in self.caches:
             logger.info("kvfabric has the cache of %d layers at %s", len(each.layers), each.fabric.address)
 
