@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 /// Names one block of one model, within one [`Scope`]. A [`Client`](crate::Client) makes it.
+///
+/// The model is in the key itself, so never give it to the client of another model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Key(#[serde(with = "postcard::fixint::le")] pub(crate) u128);
 

@@ -61,7 +61,7 @@ impl Store {
 
     /// For the calls that neither wait nor start anything.
     pub fn with<T>(&self, call: impl FnOnce(&Client) -> T) -> Result<T> {
-        self.0.open.with(|(client, _)| Ok(call(client)))
+        self.0.while_open(|(client, _)| Ok(call(client)))
     }
 
     /// What the client has had to say since the last call.
@@ -114,7 +114,7 @@ impl Store {
         call: impl FnOnce(&Client, Result<&Cache>) -> Result<Task<T>>,
         answer: fn(T) -> Answer,
     ) -> Result<Operation> {
-        self.0.open.with(|(client, cache)| {
+        self.0.while_open(|(client, cache)| {
             let missing = || Kind::Argument.because("a client for other ranks has no pages to put or get");
             let task = call(client, cache.as_ref().ok_or_else(missing))?;
             let operation = Operation::new(Work::Calling(Box::new(Asking { task, answer, _store: self.0.clone() })));
@@ -125,6 +125,11 @@ impl Store {
 }
 
 impl Shared {
+    fn while_open<T>(&self, call: impl FnOnce(&(Client, Option<Cache>)) -> Result<T>) -> Result<T> {
+        let closed = || Kind::Closed.because("the store's client is closed, or its fabric is");
+        call(self.open.lock()?.as_ref().ok_or_else(closed)?)
+    }
+
     fn start<F>(options: ClientOptions, cache: Option<Cache>, connect: impl FnOnce(ClientOptions) -> F) -> Result<Self>
     where
         F: Future<Output = std::result::Result<Client, Error>>,

@@ -32,7 +32,7 @@ class Loaded:
     """What a get or a load ends with."""
 
     blocks: int
-    """The blocks before this one are whole. A slot or a window is so only if the load did not stop early."""
+    """The blocks before this one are whole. If a load with a slot stops early, none of its own count."""
     nbytes: int
     stopped: str | None
     """Why a `load` stopped early, if it did."""
@@ -104,8 +104,11 @@ class Store:
     ) -> "Store":
         """A client with no cache, such as a scheduler's. It finds only what all the `ranks` of a worker can load.
 
-        The model, the block size and the key among the settings must be those of the ranks.
+        `ranks` has the `rank` of each one's own client, which changes with its fabric. The model, the block size and
+        the key among the settings must be theirs.
         """
+        if not all(isinstance(rank, int) and 1 << 32 <= rank < 1 << 128 for rank in ranks):
+            raise ArgumentError(f"the ranks are {ranks!r:.100}; give the `rank` of each one's own client")
         store = cls.__new__(cls)
         network = as_settings(settings | {"model": model})
         store._start(
@@ -150,18 +153,25 @@ class Store:
         while one of the fabric's hand-offs does. A slot is saved with the block at whose end it stands.
         """
         location = self._pages_of()._names.to_send(pages, tokens)
-        return Pending(self._client.put(checked(keys), location, timeout), int)
+        return Pending(self._client.put(self._covering(keys, tokens), location, timeout), int)
 
     def get(self, keys: Keys, pages: Pages, tokens: int, *, cached: int = 0, timeout: float = 30.0) -> Pending[Loaded]:
-        """Fills the whole blocks between the positions `cached` and `tokens`: all of them, or it raises `MissError`."""
-        return Pending(self._client.get(checked(keys), self._to_fill(pages, tokens, cached), timeout), loaded_of)
+        """Fills the whole blocks among `tokens` tokens: all of them, or it raises `MissError`.
+
+        It starts with the page in which the position `cached` lies.
+        """
+        return Pending(
+            self._client.get(self._covering(keys, tokens), self._to_fill(pages, tokens, cached), timeout), loaded_of
+        )
 
     def load(self, keys: Keys, pages: Pages, tokens: int, seconds: float, *, cached: int = 0) -> Pending[Loaded]:
         """Like `get`, but it stops once it is slower than computing, which would take `seconds` for all the blocks.
 
-        A miss is no error: the result says how many blocks came.
+        A miss is no error: the result says how many blocks are whole.
         """
-        return Pending(self._client.load(checked(keys), self._to_fill(pages, tokens, cached), seconds), loaded_of)
+        return Pending(
+            self._client.load(self._covering(keys, tokens), self._to_fill(pages, tokens, cached), seconds), loaded_of
+        )
 
     def stores(self) -> list[StoreStatus]:
         """Each store that is listed now."""
@@ -191,6 +201,11 @@ class Store:
 
     def _finding(self, operation: _native.Operation, keys: Keys) -> Pending[Found]:
         return Pending(operation, lambda found: Found(found, len(keys)))
+
+    def _covering(self, keys: Keys, tokens: int) -> Keys:
+        if len(checked(keys)) < tokens // self.block_tokens:
+            raise ArgumentError(f"{tokens} tokens need {tokens // self.block_tokens} keys, but there are {len(keys)}")
+        return keys
 
     def _pages_of(self) -> Fabric:
         if self._fabric is None:

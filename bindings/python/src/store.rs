@@ -17,7 +17,11 @@ use crate::{
 pub(crate) struct Store(Detached<handles::Store>);
 
 #[pyclass(frozen)]
-pub(crate) struct Keys(Vec<Key>);
+pub(crate) struct Keys {
+    all: Vec<Key>,
+    /// What the client that made them has for [`Store::sample_key`].
+    sample: Key,
+}
 
 #[pyclass(frozen)]
 pub(crate) struct Found(Arc<kvfabric_store::Found>);
@@ -37,6 +41,20 @@ fn duration(name: &str, seconds: f64) -> Result<Duration> {
 
 fn scope(adapter: &[u8], salt: &[u8]) -> Scope {
     Scope::default().with_adapter(adapter).with_salt(salt)
+}
+
+impl Store {
+    /// It differs between models, and between block sizes.
+    fn sample_key(&self) -> Result<Key> {
+        Ok(self.0.with(|client| client.keys(&Scope::default(), [""])[0])?)
+    }
+
+    fn own<'a>(&self, keys: &'a Keys) -> Result<&'a [Key]> {
+        if keys.sample != self.sample_key()? {
+            return Err(Kind::Argument.because("the keys are of another model or block size; make them here").into());
+        }
+        Ok(&keys.all)
+    }
 }
 
 #[pymethods]
@@ -69,36 +87,40 @@ impl Store {
     }
 
     fn keys(&self, names: Vec<PyBackedBytes>, adapter: &[u8], salt: &[u8]) -> Result<Keys> {
-        Ok(Keys(self.0.with(|client| client.keys(&scope(adapter, salt), &names))?))
+        Ok(Keys { all: self.0.with(|client| client.keys(&scope(adapter, salt), &names))?, sample: self.sample_key()? })
     }
 
     fn keys_of_tokens(&self, tokens: Vec<u32>, adapter: &[u8], salt: &[u8]) -> Result<Keys> {
-        Ok(Keys(self.0.with(|client| client.keys_of_tokens(&scope(adapter, salt), &tokens))?))
+        let all = self.0.with(|client| client.keys_of_tokens(&scope(adapter, salt), &tokens))?;
+        Ok(Keys { all, sample: self.sample_key()? })
     }
 
     fn look_up(&self, keys: &Keys) -> Result<Operation> {
-        Ok(self.0.ask(|client| client.look_up(&keys.0))?.into())
+        let keys = self.own(keys)?;
+        Ok(self.0.ask(|client| client.look_up(keys))?.into())
     }
 
     fn prefetch(&self, keys: &Keys) -> Result<Operation> {
-        Ok(self.0.ask(|client| client.prefetch(&keys.0))?.into())
+        let keys = self.own(keys)?;
+        Ok(self.0.ask(|client| client.prefetch(keys))?.into())
     }
 
     fn pin(&self, keys: &Keys, seconds: f64) -> Result<Operation> {
         let time = duration("the pin's time", seconds)?;
-        Ok(self.0.ask(|client| client.pin(&keys.0, time))?.into())
+        let keys = self.own(keys)?;
+        Ok(self.0.ask(|client| client.pin(keys, time))?.into())
     }
 
     fn put(&self, keys: &Keys, pages: Pages, timeout: f64) -> Result<Operation> {
-        Ok(self.0.put(&keys.0, pages.location(), timeout)?.into())
+        Ok(self.0.put(self.own(keys)?, pages.location(), timeout)?.into())
     }
 
     fn get(&self, keys: &Keys, pages: Pages, timeout: f64) -> Result<Operation> {
-        Ok(self.0.get(&keys.0, pages.location(), timeout)?.into())
+        Ok(self.0.get(self.own(keys)?, pages.location(), timeout)?.into())
     }
 
     fn load(&self, keys: &Keys, pages: Pages, seconds: f64) -> Result<Operation> {
-        Ok(self.0.load(&keys.0, pages.location(), seconds)?.into())
+        Ok(self.0.load(self.own(keys)?, pages.location(), seconds)?.into())
     }
 
     fn close(&self, py: Python) {
@@ -109,7 +131,7 @@ impl Store {
 #[pymethods]
 impl Keys {
     fn __len__(&self) -> usize {
-        self.0.len()
+        self.all.len()
     }
 }
 
@@ -120,8 +142,12 @@ impl Found {
     }
 
     /// A byte for each of the first blocks, which is 1 if the group has it.
-    fn mask(&self, group: &str, blocks: usize) -> Vec<u8> {
-        (0..blocks).map(|block| self.0.has(group, block).into()).collect()
+    fn mask(&self, group: &str, blocks: usize) -> Result<Vec<u8>> {
+        let groups = Vec::from_iter(self.0.groups());
+        if !groups.is_empty() && !groups.contains(&group) {
+            return Err(Kind::Argument.because(format!("there is no group {group:?}, but only {groups:?}")).into());
+        }
+        Ok((0..blocks).map(|block| self.0.has(group, block).into()).collect())
     }
 
     fn load_seconds(&self, start: usize, end: usize) -> f64 {

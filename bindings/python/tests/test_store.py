@@ -58,6 +58,9 @@ def test_a_scheduler_finds_a_hybrids_prefix_where_its_state_is(address):
             assert scheduler.look_up(scheduler.keys(["a", "ab", "abc"])).wait().blocks == 2
             with pytest.raises(kvfabric.ArgumentError, match="no pages"):
                 scheduler.put(keys, [0], 4)
+        assert store.load(keys, {"attention": [4, 5, 6], "state": [1]}, 12, 600.0).wait().blocks == 0
+        with start(noise()) as other, pytest.raises(kvfabric.ArgumentError, match="another model"):
+            kvfabric.Store(other, address).put(keys, [0], 4)
         store.get(keys, {"attention": [4, 5], "state": [1]}, 8).wait()
         assert np.array_equal(pages[4:6], pages[:2]) and np.array_equal(slots[1], slots[0])
 
@@ -97,6 +100,9 @@ def test_a_store_that_is_down_is_a_miss_and_is_logged(caplog):
         (lambda fabric, store: store.keys([7]), "bytes or text"),
         (lambda fabric, store: store.keys_of_tokens([-1]), "token id"),
         (lambda fabric, store: store.look_up([b"a"]), "make them with"),
+        (lambda fabric, store: store.get(store.keys(["a"]), [0, 1], 8), "need 2 keys"),
+        (lambda fabric, store: store.look_up(store.keys(["a"])).wait().has("typo"), "no group"),
+        (lambda fabric, store: kvfabric.Store.for_ranks([0, 1], "a", model="m", block_tokens=4), "own client"),
         (lambda fabric, store: store.pin(store.keys([]), float("nan")), "number of seconds"),
         (lambda fabric, store: store.get(store.keys(["a"]), [8], 4), "page 8"),
     ],

@@ -173,6 +173,21 @@ impl Selection {
         self.pages.first().map_or(0, |page| page.block)..self.pages.last().map_or(0, |page| page.block + 1)
     }
 
+    pub(super) fn has_slot(&self) -> bool {
+        self.pages.iter().any(|page| self.is_slot[page.group])
+    }
+
+    /// The leading blocks that take no more than this in a store.
+    pub(super) fn front(&self, mut room: u64) -> Range<usize> {
+        let does_not_fit = |page: &&Page| {
+            let left = room.checked_sub(self.page_bytes[page.group].next_multiple_of(UNIT) as u64);
+            room = left.unwrap_or(0);
+            left.is_none()
+        };
+        let blocks = self.blocks();
+        blocks.start..self.pages.iter().find(does_not_fit).map_or(blocks.end, |page| page.block.max(blocks.start + 1))
+    }
+
     pub(super) fn within(&self, blocks: &Range<usize>) -> &[Page] {
         let before = |block: usize| self.pages.partition_point(|page| page.block < block);
         &self.pages[before(blocks.start)..before(blocks.end)]

@@ -34,7 +34,8 @@ const LONGEST: Duration = Duration::from_secs(86_400);
 pub struct Loaded<B> {
     /// As they were given, with the blocks filled.
     pub pages: B,
-    /// The blocks before this one are whole. A slot or a window is so only if the load did not stop early.
+    /// The blocks before this one are whole. If a load with a slot stops early, none of its own count. Check a window
+    /// yourself, since it may then start too late.
     pub blocks: usize,
     /// What moved of those.
     pub bytes: usize,
@@ -123,6 +124,9 @@ impl<B: Blocks> Getting<B> {
                 Ok(bytes) => progress = Progress { blocks: step.end, bytes: progress.bytes + bytes, stopped: None },
                 Err(error) => progress.stopped = Some(error),
             }
+        }
+        if progress.stopped.is_some() && self.selection.has_slot() {
+            progress.blocks = blocks.start;
         }
         progress
     }

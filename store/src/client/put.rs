@@ -77,7 +77,9 @@ impl Putting {
         }
         let stores = self.shared.members.some_up()?;
         let mut to_each = Vec::new();
-        for (link, transfers) in self.selection.transfers(&self.selection.blocks(), &stores) {
+        // More would evict its own first blocks, without which the rest are of no use.
+        let room = stores.0.iter().map(|link| link.welcome.capacity_bytes / 8 * 7).sum();
+        for (link, transfers) in self.selection.transfers(&self.selection.front(room), &stores) {
             let puts = Vec::from_iter(transfers.into_iter().map(|transfer| self.send(link, transfer)));
             to_each.push(stream::iter(puts).buffer_unordered(AT_ONCE).try_collect::<Vec<usize>>());
         }

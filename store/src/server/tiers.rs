@@ -72,6 +72,8 @@ pub(super) struct Tier {
     pub(super) to_write: VecDeque<(u64, SlotId)>,
     /// Of those, and of the copies under way.
     pub(super) unwritten_units: u64,
+    /// Entries that came while it was behind, oldest first. It gets those that memory still has when it catches up.
+    put_off: VecDeque<EntryId>,
     /// The units of the device's table that differ from the shelf.
     pub(super) stale_records: BTreeSet<usize>,
 }
@@ -79,7 +81,15 @@ pub(super) struct Tier {
 impl Tier {
     fn new(name: &str, shelf: Shelf, lag: u64) -> Self {
         let stats = MediumStats { name: name.into(), ..MediumStats::default() };
-        Self { shelf, stats, lag, to_write: VecDeque::new(), unwritten_units: 0, stale_records: BTreeSet::new() }
+        Self {
+            shelf,
+            stats,
+            lag,
+            to_write: VecDeque::new(),
+            unwritten_units: 0,
+            put_off: VecDeque::new(),
+            stale_records: BTreeSet::new(),
+        }
     }
 
     pub(super) fn find_whole(&self, id: EntryId) -> Option<SlotId> {
@@ -97,10 +107,26 @@ impl State {
         self.tiers[tier].unwritten_units > self.tiers[tier].lag + self.tiers[MEMORY].shelf.capacity() / 4
     }
 
+    /// Queues what was put off, as far as the tier now has room for it.
+    pub(super) fn catch_up(&mut self, tier: usize) {
+        while !self.is_behind(tier)
+            && let Some(id) = self.tiers[tier].put_off.pop_front()
+        {
+            let Some(slot) = self.tiers[MEMORY].find_whole(id) else {
+                self.tiers[tier].stats.not_written += 1;
+                continue;
+            };
+            self.tiers[MEMORY].shelf.hold(slot);
+            self.tiers[tier].unwritten_units += u64::from(self.tiers[MEMORY].shelf.slot(slot).record.units);
+            self.tiers[tier].to_write.push_front((0, slot));
+        }
+    }
+
     /// Holds a whole entry of memory's until each device has it.
     fn queue_copies(&mut self, slot: SlotId) {
         let entry = *self.tiers[MEMORY].shelf.slot(slot);
         let hand = self.tiers[MEMORY].shelf.hand();
+        let in_memory = self.tiers[MEMORY].shelf.entries();
         for number in MEMORY + 1..self.tiers.len() {
             let is_behind = self.is_behind(number);
             let tier = &mut self.tiers[number];
@@ -108,7 +134,11 @@ impl State {
                 Some(_) => continue,
                 None if entry.is_form => tier.to_write.push_front((0, slot)),
                 None if is_behind => {
-                    tier.stats.not_written += 1;
+                    tier.put_off.push_back(entry.record.id);
+                    if tier.put_off.len() > in_memory {
+                        tier.put_off.pop_front();
+                        tier.stats.not_written += 1;
+                    }
                     continue;
                 }
                 None => tier.to_write.push_back((hand + tier.lag, slot)),

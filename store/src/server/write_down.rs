@@ -43,7 +43,11 @@ pub(super) async fn keep_writing(tiers: Arc<Tiers>, tier: usize) {
             Some(_) => {}
             None => is_failing &= !has_copies,
         }
-        tiers.state.lock().tiers[tier].unwritten_units -= units;
+        {
+            let mut state = tiers.state.lock();
+            state.tiers[tier].unwritten_units -= units;
+            state.catch_up(tier);
+        }
         tiers.changed.notify_waiters();
         if units == 0 {
             device.has_work.notified().await;

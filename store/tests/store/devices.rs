@@ -59,6 +59,19 @@ async fn a_dax_device_gets_blocks_before_memory_evicts_them() {
 }
 
 #[tokio::test]
+async fn a_disk_that_fell_behind_gets_what_memory_still_has() {
+    let disk = Disk::new(vec![0; 16 * MIB]);
+    let store = disk.store(4 * MIB);
+    let worker = Worker::of(&[&store]).await;
+    disk.hangs.store(true, SeqCst);
+    worker.put(1, 50).await;
+    disk.hangs.store(false, SeqCst);
+    assert!(store.flush(LONG));
+    drop(store);
+    Worker::of(&[&disk.store(4 * MIB)]).await.get(1, 50).await.unwrap();
+}
+
+#[tokio::test]
 async fn a_prefetch_reads_what_a_get_then_need_not() {
     let store = Disk::new(vec![0; 8 * MIB]).store(2 * MIB);
     let worker = save(&store, 0..24).await;

@@ -157,6 +157,14 @@ async fn a_full_store_evicts_all_but_what_is_pinned() {
 }
 
 #[tokio::test]
+async fn a_prefix_that_is_larger_than_the_store_keeps_its_front() {
+    let store = store(Media::new(4 * MIB));
+    let worker = Worker::of(&[&store]).await;
+    assert_eq!(worker.put(1, 100).await, 56 * BLOCK_BYTES);
+    assert_eq!(worker.found(1, 100).await, 56);
+}
+
+#[tokio::test]
 async fn a_load_keeps_the_blocks_that_came_before_a_miss() {
     let store = store(Media::new(8 * MIB));
     let worker = Worker::of(&[&store]).await;

@@ -91,6 +91,12 @@ impl Disk {
         Arc::new(Self { bytes: Mutex::new(bytes), is_full: false.into(), hangs: false.into() })
     }
 
+    fn wait(&self) {
+        while self.hangs.load(SeqCst) {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
     pub(crate) fn store(self: &Arc<Self>, memory_bytes: usize) -> Server {
         store(Media::new(memory_bytes).with_stand_in_for_disk(self.clone()))
     }
@@ -102,14 +108,13 @@ impl Blocking for Disk {
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        while self.hangs.load(SeqCst) {
-            thread::sleep(Duration::from_millis(1));
-        }
+        self.wait();
         into.copy_from_slice(&self.bytes.lock()[offset as usize..][..into.len()]);
         Ok(())
     }
 
     fn write(&self, offset: u64, from: &[u8]) -> io::Result<()> {
+        self.wait();
         if self.is_full.load(SeqCst) {
             return Err(io::ErrorKind::StorageFull.into());
         }
