@@ -24,7 +24,6 @@ class Config(NamedTuple):
     mode: str
     shared_pool: bool = False
     chunk_tokens: int = 256
-    transport: str = "zmq"
 
     def start(self, shape: Shape, servers: Servers) -> "Client":
         os.environ.update(ENVIRONMENT)
@@ -35,7 +34,6 @@ class Config(NamedTuple):
             "lmcache.v1.multiprocess.server",
             f"--host={HOST}",
             f"--port={port}",
-            f"--transport={self.transport}",
             f"--supported-transfer-mode={self.mode}",
             f"--chunk-size={self.chunk_tokens}",
             f"--shm-name={port if self.shared_pool else ''}",
@@ -56,7 +54,7 @@ class Client:
         self.tokens = shape.blocks * BLOCK_TOKENS
         self.prompt = importlib.import_module("lmcache.v1.multiprocess.token_codec").pack_token_ids(range(self.tokens))
         wait_for_port(port)
-        url = f"{'grpc' if config.transport == 'grpc' else 'tcp'}://{HOST}:{port}"
+        url = f"tcp://{HOST}:{port}"
         settings = {
             "context": importlib.import_module("zmq").Context.instance(),
             "model_name": shape.name,

@@ -32,10 +32,8 @@ CONFIGS: dict[str, list[Config]] = {
         store_mooncake.Config(shared=False, threads=THREADS, staged=True),
         store_mooncake.Config(shared=False, threads=THREADS, staged=True, connections=16),
     ],
-    "LMCache, TCP": [
-        store_lmcache.Config("engine_driven"),
-        store_lmcache.Config("engine_driven", transport="grpc"),
-    ],
+    # Its gRPC transport and larger chunks were both slower.
+    "LMCache, TCP": [store_lmcache.Config("engine_driven")],
 }
 
 
