@@ -1,11 +1,15 @@
 //! The measuring commands, on a real cluster.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    thread,
+    time::Duration,
+};
 
 use serde_json::Value;
 
 use crate::{
-    common::json,
+    common::{GOLDENS, assert_fails, json, kvfabric},
     mock_vllm::{self, Mock},
     rig::*,
 };
@@ -56,4 +60,50 @@ fn a_slow_step_of_vllms_decode_server_is_not_blamed_on_the_link() {
     assert!(share("decode_queue") > 10.0 * share("transfer"), "{run}");
     let finding = run["finding"].as_str().unwrap();
     assert!(finding.contains("the router's estimate") && !finding.contains("faster link"), "{finding}");
+}
+
+/// A vLLM with the NIXL connector. By its metrics, a prompt token takes 0.1 ms, and KV moves at 8 Gb/s.
+fn vllm_with_nixl() -> Mock {
+    let mock = Mock::start();
+    let prompts = Mutex::new(Vec::new());
+    let model = format!("{GOLDENS}/models/llama-3-70b.json");
+    mock.state().stand_in = Some(Arc::new(move |seen| match seen.path.as_str() {
+        "/v1/models" => (200, serde_json::json!({ "data": [{ "id": "m", "root": model }] }).to_string()),
+        "/v1/completions" => {
+            prompts.lock().unwrap().push(seen.body["prompt"].as_array().unwrap().len());
+            let tokens = "data: {\"choices\":[{\"text\":\"a\"}]}\n\n".repeat(8);
+            (200, tokens + "data: {\"choices\":[{\"finish_reason\":\"length\"}]}\n\ndata: [DONE]\n\n")
+        }
+        "/metrics" => {
+            let prompts = prompts.lock().unwrap();
+            let tokens = prompts.iter().sum::<usize>() as f64;
+            let page = [
+                r#"vllm:cache_config_info{cache_dtype="fp8",kv_cache_size_tokens="5000"} 1"#.into(),
+                format!("vllm:request_prefill_time_seconds_count{{}} {}", prompts.len()),
+                format!("vllm:request_prefill_time_seconds_sum{{}} {}", 1e-4 * tokens),
+                format!("vllm:nixl_bytes_transferred_sum{{}} {}", 1e6 * tokens),
+                format!("vllm:nixl_xfer_time_seconds_sum{{}} {}", 1e-3 * tokens),
+            ];
+            (200, page.join("\n"))
+        }
+        _ => (404, String::new()),
+    }));
+    mock
+}
+
+#[test]
+fn a_fleet_with_another_connector_is_profiled_from_its_servers_metrics() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("profile.json").display().to_string();
+    let url = vllm_with_nixl().url();
+    let profile = json(&["profile", &file, "--url", &url, "--prefill-url", &url, "--decode-url", &url, "--tp", "2"]);
+    let sizes =
+        ["layers", "token_bytes", "pool_tokens", "gpus", "link_gbps"].map(|name| profile[name].as_f64().unwrap());
+    assert_eq!(sizes, [80.0, 163_840.0, 5000.0, 2.0, 16.0]);
+    assert_eq!(profile["step_cost_s"]["per_prompt_token"], 1e-4);
+    assert_eq!(profile["assumed"], serde_json::json!(["chunk_tokens", "link_latency_s", "cold_start_s"]));
+    assert_eq!(json(&["simulate", "--profile", &file, "--requests", "8"])["failed"], 0);
+
+    let unknown = Mock::start().url();
+    assert_fails(kvfabric(&["profile", &file, "--url", &unknown]).output().unwrap(), 2, "--decode-url");
 }

@@ -32,7 +32,11 @@ fn find(name: &Path) -> Result<PathBuf> {
     if name.is_dir() {
         return Ok(name.join(CONFIG));
     }
-    if name.exists() || name.extension().is_some_and(|ending| ending == "json") {
+    if name.exists()
+        || name.is_absolute()
+        || name.starts_with(".")
+        || name.extension().is_some_and(|ending| ending == "json")
+    {
         return Ok(name.to_owned());
     }
     let hub = Hub::from_env();

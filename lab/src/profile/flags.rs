@@ -100,11 +100,12 @@ impl HardwareFlags {
             costs
         };
         let is_alike = prefill.name == decode.name;
+        let prefill_hardware = prefill.name.rsplit(" on ").next().unwrap_or_default();
         Ok(Hardware {
             name: if is_alike {
                 decode.name.clone()
             } else {
-                format!("{}, with prefill by {}", decode.name, prefill.name)
+                format!("{}, with prefill on {prefill_hardware}", decode.name)
             },
             source: if prefill.modelled || decode.modelled { Source::Modelled } else { Source::Simulated },
             token_bytes: decode.token_bytes,

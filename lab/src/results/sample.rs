@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use kvfabric_scheduler::Seconds;
+use kvfabric_scheduler::{Seconds, Slo};
 use serde::{Deserialize, Serialize};
 
 /// One request. Times count from when it was due.
@@ -27,6 +27,13 @@ pub(crate) struct Sample {
 impl Sample {
     pub(crate) fn good_ttft(&self) -> Option<f64> {
         self.ttft_ms.filter(|_| self.error.is_none())
+    }
+
+    /// Whether it succeeded, with its TTFT and TPOT within the limits.
+    pub(crate) fn meets(&self, slo: Slo) -> bool {
+        let within = |ms: f64, limit: Seconds| ms <= 1e3 * limit;
+        self.good_ttft().is_some_and(|ms| within(ms, slo.ttft))
+            && self.tpot_ms().is_none_or(|ms| within(ms, slo.inter_token))
     }
 
     pub(super) fn tpot_ms(&self) -> Option<f64> {

@@ -40,12 +40,7 @@ impl Summary {
         let good = || samples.iter().filter(|sample| sample.error.is_none());
         let start = samples.iter().map(|sample| sample.due_s).fold(f64::INFINITY, f64::min);
         let duration_s = samples.iter().map(|sample| sample.due_s - start + sample.total_ms / 1e3).fold(1e-9, f64::max);
-        let in_time = |sample: &&Sample| {
-            let within = |ms: f64, limit: Seconds| ms <= 1e3 * limit;
-            sample.ttft_ms.is_some_and(|ms| within(ms, slo.ttft))
-                && sample.tpot_ms().is_none_or(|ms| within(ms, slo.inter_token))
-        };
-        let met = good().filter(in_time).count() as f64;
+        let met = samples.iter().filter(|sample| sample.meets(slo)).count() as f64;
         let output_tokens = good().map(|sample| sample.output_tokens).sum();
         let of = |value: fn(&Sample) -> Option<f64>| Percentiles::of(&quantiles(good().filter_map(value).collect()));
         let routed = |route| samples.iter().filter(|sample| sample.route.as_deref() == Some(route)).count();

@@ -1,7 +1,7 @@
 //! What happened to each simulated request.
 
 use hdrhistogram::Histogram;
-use kvfabric_scheduler::Seconds;
+use kvfabric_scheduler::{Seconds, Slo};
 
 use crate::{cluster::messages::Layers, results::Sample, workload::Item};
 
@@ -22,16 +22,19 @@ pub(super) struct Journal {
     /// In microseconds, to three digits.
     pub(super) gaps: Histogram<u64>,
     pub(super) ended: usize,
+    /// The requests that have ended outside the SLO.
+    pub(super) misses: usize,
+    slo: Slo,
     overhead: Seconds,
     /// The hand-off that took longest from the start of its prefill, and that time.
     pub(super) slowest: Option<(Seconds, Layers)>,
 }
 
 impl Journal {
-    pub(super) fn new(items: &[&Item], overhead: Seconds) -> Self {
+    pub(super) fn new(items: &[&Item], slo: Slo, overhead: Seconds) -> Self {
         let sample = |item: &&Item| Sample { due_s: item.at, prompt_tokens: item.prompt, ..Sample::default() };
         let gaps = Histogram::new(3).expect("three digits are allowed");
-        Self { samples: items.iter().map(sample).collect(), gaps, ended: 0, overhead, slowest: None }
+        Self { samples: items.iter().map(sample).collect(), gaps, ended: 0, misses: 0, slo, overhead, slowest: None }
     }
 
     pub(super) fn add(&mut self, request: usize, stage: Stage, took: Seconds) {
@@ -46,11 +49,13 @@ impl Journal {
     pub(super) fn last_token(&mut self, request: usize, now: Seconds, tokens: usize) {
         self.samples[request].total_ms = self.since_due(request, now);
         self.samples[request].output_tokens = tokens;
+        self.misses += usize::from(!self.samples[request].meets(self.slo));
         self.ended += 1;
     }
 
     pub(super) fn refuse(&mut self, request: usize, why: &'static str) {
         self.samples[request].error = Some(why.into());
+        self.misses += 1;
         self.ended += 1;
     }
 

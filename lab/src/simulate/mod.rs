@@ -82,6 +82,8 @@ struct Setup<'a> {
     slo: Slo,
     cold: bool,
     routers: Option<usize>,
+    /// It gives up, and serves no more, once more requests than this have missed the SLO.
+    most_misses: usize,
 }
 
 pub fn run(args: Args, output: Output) -> Result<()> {
@@ -102,6 +104,7 @@ pub fn run(args: Args, output: Output) -> Result<()> {
         slo,
         cold: args.cold,
         routers: args.routers,
+        most_misses: usize::MAX,
     };
     let most = setup.most_routers();
     if args.routers.is_some_and(|routers| routers > most) {

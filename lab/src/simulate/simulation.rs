@@ -48,6 +48,9 @@ impl<'a> Simulation<'a> {
         let ready = if setup.cold { setup.hardware.cold_start_s() } else { 0.0 };
         for (request, item) in items.iter().enumerate() {
             simulation.play_until(item.at.max(ready));
+            if simulation.journal.misses > setup.most_misses {
+                return Ok(simulation.journal);
+            }
             simulation.route(request, item.at.max(ready));
         }
         simulation.play_until(Seconds::INFINITY);
@@ -81,7 +84,7 @@ impl<'a> Simulation<'a> {
             network: Network::new(&profiles, setup.mode),
             agenda: Agenda::default(),
             used: (0..prefill).flat_map(pairs_of).collect(),
-            journal: Journal::new(items, hardware.decode.overhead_s),
+            journal: Journal::new(items, setup.slo, hardware.decode.overhead_s),
         })
     }
 

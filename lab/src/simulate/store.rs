@@ -5,7 +5,7 @@ use std::{
     ops::Range,
 };
 
-use kvfabric_scheduler::{Seconds, Step};
+use kvfabric_scheduler::{Seconds, Step, StoreAccess};
 
 use crate::{flags::number, profile::Costs};
 
@@ -61,6 +61,12 @@ impl StoreFlags {
 }
 
 impl Store {
+    /// As the worker reports it to its router.
+    pub(super) fn access(&self, worker: &Costs) -> StoreAccess {
+        let per_token = (8 * worker.token_bytes) as f64 / 1e9 / self.gbps.min(worker.link_gbps);
+        StoreAccess::new(self.most_pages * self.page_tokens, per_token)
+    }
+
     /// Takes in a prompt's first pages, and drops those that have gone unused for longest.
     pub(super) fn keep(&mut self, pages: &[u32]) {
         // A prompt's end is of no use without its start, so it counts as older.

@@ -137,7 +137,9 @@ impl Worker {
 
     pub(super) fn load(&self, now: Seconds) -> Load {
         let usage = self.state.pool.usage();
-        self.rules.load(now, usage.total, usage.total - usage.held, self.state.costs.token_bytes)
+        let mut load = self.rules.load(now, usage.total, usage.total - usage.held, self.state.costs.token_bytes);
+        load.store = self.state.store.as_ref().map(|store| store.borrow().access(&self.state.costs));
+        load
     }
 }
 

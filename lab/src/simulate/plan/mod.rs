@@ -132,8 +132,10 @@ impl Plan {
     fn search(&mut self, search: &Search, prefill_guess: f64, decode_guess: f64) -> Result<Vec<Cluster>> {
         let local = search.local(prefill_guess + decode_guess)?;
         let split = search.split(local, prefill_guess, decode_guess)?;
-        let adaptive = search.adaptive(local, split)?;
-        self.link_gbps = split.map(|cluster| search.slowest_link(cluster)).transpose()?;
+        let find_link = || split.map(|cluster| search.slowest_link(cluster)).transpose();
+        let (adaptive, link_gbps) = rayon::join(|| search.adaptive(local, split), find_link);
+        let adaptive = adaptive?;
+        self.link_gbps = link_gbps?;
         self.local_workers = local.map(|cluster| cluster.decode);
         self.split_workers = split.map(|cluster| (cluster.prefill, cluster.decode));
         self.adaptive_workers = adaptive.map(|cluster| (cluster.prefill, cluster.decode));

@@ -1,9 +1,10 @@
 //! Simulates clusters of different sizes, until it has the smallest for each policy.
 
-use std::{cell::RefCell, fmt};
+use std::fmt;
 
 use indicatif::ProgressBar;
 use kvfabric_scheduler::{Policy, Slo};
+use parking_lot::Mutex;
 
 use super::{Hardware, MAX_WORKERS, fewest::fewest, policy_name};
 use crate::{
@@ -15,8 +16,6 @@ use crate::{
     workload::Workload,
 };
 
-/// A cluster first gets this share of the requests, on which a much too small one already misses too many.
-const TRIAL_SHARE: f64 = 0.125;
 /// The link speeds that are tried, in each power of ten.
 const ROUND_SPEEDS: [f64; 6] = [1.0, 1.5, 2.0, 3.0, 5.0, 7.0];
 
@@ -64,12 +63,11 @@ pub(super) struct Search<'a> {
     hardware: &'a Hardware,
     store: StoreFlags,
     workload: &'a Workload,
-    trial: Workload,
     slo: Slo,
     attainment: f64,
     prices: Prices,
     /// Whether each cluster so far met the SLO.
-    tried: RefCell<Vec<(Cluster, bool)>>,
+    tried: Mutex<Vec<(Cluster, bool)>>,
     /// Shows the cluster under way, but only on a terminal.
     spinner: ProgressBar,
 }
@@ -83,12 +81,9 @@ impl<'a> Search<'a> {
         attainment: f64,
         prices: Prices,
     ) -> Self {
-        let first = (TRIAL_SHARE * workload.items.len() as f64).ceil() as usize;
-        let mut trial = workload.clone();
-        trial.items.truncate(first);
         output::progress(&format!("Simulating {} requests on each cluster", workload.items.len()));
         let spinner = ProgressBar::new_spinner();
-        Self { hardware, store, workload, trial, slo, attainment, prices, tried: RefCell::default(), spinner }
+        Self { hardware, store, workload, slo, attainment, prices, tried: Mutex::default(), spinner }
     }
 
     pub(super) fn local(&self, guess: f64) -> Result<Option<Cluster>> {
@@ -178,20 +173,19 @@ impl<'a> Search<'a> {
     }
 
     fn is_enough(&self, cluster: Cluster) -> Result<bool> {
-        if let Some(&(_, met)) = self.tried.borrow().iter().find(|(tried, _)| *tried == cluster) {
+        if let Some(&(_, met)) = self.tried.lock().iter().find(|(tried, _)| *tried == cluster) {
             return Ok(met);
         }
         self.spinner.set_message(cluster.to_string());
         let met = self.meets(self.hardware, cluster)?;
-        self.tried.borrow_mut().push((cluster, met));
+        self.tried.lock().push((cluster, met));
         Ok(met)
     }
 
     fn meets(&self, hardware: &Hardware, cluster: Cluster) -> Result<bool> {
-        let setup = self.setup(hardware, cluster);
-        let may_miss = (1.0 - self.attainment) * self.workload.items.len() as f64;
-        let missed = (1.0 - setup.simulate(&self.trial)?.summary.slo_attainment) * self.trial.items.len() as f64;
-        Ok(missed <= may_miss && setup.simulate(self.workload)?.summary.slo_attainment >= self.attainment)
+        let most_misses = ((1.0 - self.attainment) * self.workload.items.len() as f64).ceil() as usize;
+        let setup = Setup { most_misses, ..self.setup(hardware, cluster) };
+        Ok(setup.simulate(self.workload)?.summary.slo_attainment >= self.attainment)
     }
 
     fn setup<'h>(&self, hardware: &'h Hardware, Cluster { policy, prefill, decode }: Cluster) -> Setup<'h> {
@@ -205,6 +199,7 @@ impl<'a> Search<'a> {
             slo: self.slo,
             cold: false,
             routers: None,
+            most_misses: usize::MAX,
         }
     }
 
