@@ -1,9 +1,6 @@
 //! The commands of the `kvfabric` program. It is a library only so that its parsers can be fuzzed.
 
-mod bad_link;
 mod bench;
-mod child;
-mod clock;
 mod demo;
 mod doctor;
 #[cfg(any(test, fuzzing))]
@@ -21,7 +18,7 @@ use kvfabric_command::{
     output::{self, Output},
     text_file,
 };
-use kvfabric_lab::{profile, results, simulate};
+use kvfabric_lab::{bad_link, child, clock, profile, results, simulate};
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 /// Moves paged KV-cache blocks from LLM prefill workers to decode workers, layer by layer
@@ -106,12 +103,12 @@ fn run() -> Result<(), Failure> {
         Command::Plan(args) => simulate::plan::run(args, output),
         Command::Profile(args) => profile::run(args, output),
         Command::Report(args) => results::run(args, output),
-        Command::DemoWorker => child::serve(demo::work),
+        Command::DemoWorker => child::serve(kvfabric_lab::demo::work),
         Command::BenchReceiver => child::serve(bench::receive_for_parent),
         Command::BenchSender => child::serve(bench::send_for_parent),
         Command::BenchStore => child::serve(bench::serve_for_parent),
         Command::DoctorListener => child::serve(doctor::listen_for_parent),
-        Command::SoakWorker => child::serve(soak::work),
+        Command::SoakWorker => child::serve(kvfabric_lab::soak::work),
         Command::ServeWorker => child::serve(serve::work),
     }
 }

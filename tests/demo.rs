@@ -102,7 +102,8 @@ fn the_text_has_a_timeline_and_says_that_the_lane_was_paced() {
 #[test]
 fn the_prompt_is_shown_and_a_long_one_is_shortened() {
     let shown = |prompt: &str| {
-        let output = kvfabric(&["demo", "--model", TINY, "--mode", "local", "--prompt", prompt]).output().unwrap();
+        let output =
+            kvfabric(&["demo", "--model", TINY, "--mode", "local", "--raw", "--prompt", prompt]).output().unwrap();
         String::from_utf8(output.stdout).unwrap()
     };
     assert!(shown("Who\nare you?").starts_with("\n> Who\n> are you?\n\n"));

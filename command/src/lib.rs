@@ -7,4 +7,5 @@ pub mod flags;
 pub mod log;
 pub mod model;
 pub mod output;
+mod printable;
 pub mod text_file;

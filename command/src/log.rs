@@ -13,7 +13,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::output::printable;
+use crate::printable::printable;
 
 const QUEUED_LINES: usize = 8192;
 const FLUSH_WITHIN: Duration = Duration::from_secs(1);

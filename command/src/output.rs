@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
+pub use crate::printable::printable;
 use crate::{failure::Result, log};
 
 #[derive(Clone, Copy)]
@@ -58,11 +59,6 @@ impl Retries {
     pub fn succeeded(&mut self) -> bool {
         self.last_line.take().is_some()
     }
-}
-
-/// Text from a model, a peer or a file must not be able to steer the terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{FFFD}")
 }
 
 pub fn size(bytes: usize) -> String {

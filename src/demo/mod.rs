@@ -1,22 +1,16 @@
 //! `kvfabric demo`: one request through a prefill process and a decode process.
 
 mod args;
-mod cluster;
-mod layer_times;
-mod messages;
 mod summary;
 mod timeline;
-mod worker;
 
 use std::time::Duration;
 
+pub(crate) use args::Args;
 use args::Mode;
-pub(crate) use args::{Args, SamplingFlags};
-pub(crate) use cluster::{Cluster, Trace};
 use kvfabric_engine::{Checkpoint, Tokenizer};
-pub(crate) use messages::Setup;
+use kvfabric_lab::demo::{Cluster, Setup};
 use summary::{Request, Summary};
-pub(crate) use worker::work;
 
 use crate::{
     child,

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use kvfabric_lab::demo::Trace;
 use serde::{Serialize, Serializer};
 
-use super::{Args, args::Mode, cluster::Trace};
+use super::args::{Args, Mode};
 use crate::{
     clock::{Stamp, ms},
     output::size,

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::messages::{Prefill, Transfer};
+use kvfabric_lab::demo::{Prefill, Transfer};
+
 use crate::clock::Stamp;
 
 const COLUMNS: usize = 68;

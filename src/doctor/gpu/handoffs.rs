@@ -6,9 +6,10 @@ use kvfabric::transport::Transport;
 use serde::Serialize;
 
 use super::median;
+use kvfabric_lab::demo::{Cluster, SamplingFlags, Setup, Trace};
+
 use crate::{
     child,
-    demo::{Cluster, SamplingFlags, Setup, Trace},
     failure::{Failure, Result},
     flags::{EngineFlags, LaneFlags},
 };

@@ -9,7 +9,7 @@ use kvfabric::{DType, Layout};
 use kvfabric_cuda::Gpu;
 use serde::Serialize;
 
-use super::Speed;
+use super::speed::Speed;
 use crate::{doctor::gpu::copies, failure::Result};
 
 pub(super) const ON_DEVICE: &str = "4 KiB pages, device to device";

@@ -10,8 +10,8 @@ use std::{
 use kvfabric::Key;
 
 use super::{
-    Speed,
     hardware::{self, Card, GpuFacts, ON_DEVICE},
+    speed::Speed,
 };
 use crate::{
     bench,

@@ -3,6 +3,7 @@
 mod hardware;
 mod lanes;
 mod slow;
+mod speed;
 
 use std::{fmt::Write, net::SocketAddr, path::Path};
 
@@ -11,6 +12,7 @@ use kvfabric::Key;
 use lanes::Peer;
 pub(crate) use lanes::listen_for_parent;
 use serde::Serialize;
+use speed::Speed;
 
 use super::host::{self, Findings};
 use crate::{
@@ -37,16 +39,6 @@ struct Report {
     cards: Vec<Card>,
     lanes: Vec<Speed>,
     slow: Vec<slow::Finding>,
-}
-
-/// Something that was timed, or that could not be.
-#[derive(Default, Serialize)]
-struct Speed {
-    name: String,
-    gb_per_s: Option<f64>,
-    ceiling_gb_per_s: Option<f64>,
-    /// How it ran, or why it did not.
-    reason: String,
 }
 
 /// `remote` is a listener on another host, with the key for it.
@@ -117,17 +109,5 @@ impl Report {
             text += "\nNothing was found to be slow.\n";
         }
         text + &self.slow.iter().map(|slow| format!("  {}: {}\n", slow.what, slow.cure)).collect::<String>()
-    }
-}
-
-impl Speed {
-    fn row(&self) -> String {
-        let figure = |rate: Option<f64>| rate.map_or("-".into(), |rate| format!("{rate:.2}"));
-        let reason = output::printable(&self.reason);
-        format!("  {:<34}{:>8}{:>9}  {reason}\n", self.name, figure(self.gb_per_s), figure(self.ceiling_gb_per_s))
-    }
-
-    fn share_of_ceiling(&self) -> Option<f64> {
-        Some(self.gb_per_s? / self.ceiling_gb_per_s?)
     }
 }

@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use super::{
-    Speed,
     hardware::{Card, GpuFacts, Pcie},
+    speed::Speed,
 };
 
 /// A card's first MiB cost more than the rest, and the trial is short.

@@ -28,7 +28,7 @@ struct Worker<'a> {
     pool: Pool,
 }
 
-pub(crate) fn work(parent: &Parent) -> Result<()> {
+pub fn work(parent: &Parent) -> Result<()> {
     let mut worker = Worker::load(parent)?;
     let fabric = (!worker.setup.local).then(|| worker.listen()).transpose()?;
     parent.tell(&Event::Ready(fabric.as_ref().and_then(Fabric::local_address)))?;
@@ -91,7 +91,7 @@ impl<'a> Worker<'a> {
         let mut times = LayerTimes::new(self.engine.device());
         let started = Stamp::now();
         let logits = self.engine.prefill(pages, prompt, |kv| {
-            handoff.inspect(|handoff| crate::worker::release(handoff, &kv));
+            handoff.inspect(|handoff| crate::cluster::worker::release(handoff, &kv));
             times.note(kv);
         })?;
         let token = self.sampler.sample(logits, prompt.len())?;

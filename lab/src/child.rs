@@ -19,7 +19,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::failure::{Failure, Result};
 
 /// Children that send events of type `E`. Dropping it ends them.
-pub(crate) struct Children<E> {
+pub struct Children<E> {
     /// Each with whether it was killed on purpose.
     processes: Vec<(process::Child, Arc<AtomicBool>)>,
     sender: Sender<Result<E>>,
@@ -27,21 +27,23 @@ pub(crate) struct Children<E> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Child(usize);
+pub struct Child(usize);
 
 impl<E: DeserializeOwned + Send + 'static> Children<E> {
-    pub(crate) fn new() -> Self {
+    #[allow(clippy::new_without_default, reason = "nothing needs one")]
+    pub fn new() -> Self {
         let (sender, events) = mpsc::channel();
         Self { processes: Vec::new(), sender, events }
     }
 
     /// `name` is what errors call the child.
-    pub(crate) fn spawn(&mut self, command: &str, name: &'static str) -> Result<Child> {
+    pub fn spawn(&mut self, command: &str, name: &'static str) -> Result<Child> {
         let process =
             Command::new(std::env::current_exe()?).arg(command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut process =
             process.map_err(|error| Failure::runtime(format!("the {name} cannot be started ({error})")))?;
-        let (stdout, sender) = (process.stdout.take().expect("it is piped"), self.sender.clone());
+        let stdout = process.stdout.take().expect("it is piped");
+        let sender = self.sender.clone();
         let killed = Arc::new(AtomicBool::new(false));
         self.processes.push((process, killed.clone()));
         thread::spawn(move || {
@@ -59,18 +61,18 @@ impl<E: DeserializeOwned + Send + 'static> Children<E> {
         Ok(Child(self.processes.len() - 1))
     }
 
-    pub(crate) fn process_id(&self, child: Child) -> u32 {
+    pub fn process_id(&self, child: Child) -> u32 {
         self.processes[child.0].0.id()
     }
 
     /// Its end is no failure. It must get no more orders.
-    pub(crate) fn kill(&mut self, child: Child) {
+    pub fn kill(&mut self, child: Child) {
         let (process, killed) = &mut self.processes[child.0];
         killed.store(true, SeqCst);
         let _ = process.kill().and_then(|()| process.wait());
     }
 
-    pub(crate) fn order(&mut self, child: Child, order: &impl Serialize) -> Result<()> {
+    pub fn order(&mut self, child: Child, order: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(order)? + "\n";
         // If the child has gone, the next event says why.
         let _ = self.processes[child.0].0.stdin.as_mut().expect("it is piped").write_all(line.as_bytes());
@@ -78,7 +80,7 @@ impl<E: DeserializeOwned + Send + 'static> Children<E> {
     }
 
     /// The next event from any child, or the first failure of one. It is none once `deadline` has passed.
-    pub(crate) fn next(&self, deadline: Instant) -> Result<Option<E>> {
+    pub fn next(&self, deadline: Instant) -> Result<Option<E>> {
         match self.events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
             Ok(event) => event.map(Some),
             Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => Ok(None),
@@ -94,25 +96,25 @@ impl<E> Drop for Children<E> {
 }
 
 /// A child's view of its parent.
-pub(crate) struct Parent(Receiver<String>);
+pub struct Parent(Receiver<String>);
 
 impl Parent {
-    pub(crate) fn order<T: DeserializeOwned>(&self) -> Result<T> {
+    pub fn order<T: DeserializeOwned>(&self) -> Result<T> {
         Ok(serde_json::from_str(&self.0.recv().map_err(Failure::runtime)?)?)
     }
 
-    pub(crate) fn tell(&self, event: &impl Serialize) -> Result<()> {
+    pub fn tell(&self, event: &impl Serialize) -> Result<()> {
         report(Ok(event))
     }
 }
 
 /// Tells the parent an event or a failure, from any thread.
-pub(crate) fn report(line: Result<impl Serialize>) -> Result<()> {
+pub fn report(line: Result<impl Serialize>) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&line)?)?)
 }
 
 /// Runs a child's `work`, reports its failure to the parent, and stays until the parent lets it go.
-pub(crate) fn serve(work: fn(&Parent) -> Result<()>) -> Result<()> {
+pub fn serve(work: fn(&Parent) -> Result<()>) -> Result<()> {
     let (sender, orders) = mpsc::channel();
     thread::spawn(move || {
         io::stdin().lines().map_while(Result::ok).for_each(|line| drop(sender.send(line)));
@@ -127,7 +129,7 @@ pub(crate) fn serve(work: fn(&Parent) -> Result<()>) -> Result<()> {
 }
 
 /// A secret for one family of processes, so that no other user of this host can join them.
-pub(crate) fn new_secret() -> Result<Vec<u8>> {
+pub fn new_secret() -> Result<Vec<u8>> {
     let mut secret = vec![0; 32];
     getrandom::fill(&mut secret).map_err(Failure::runtime)?;
     Ok(secret)

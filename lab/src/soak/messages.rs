@@ -9,12 +9,12 @@ use crate::flags::DeviceFlags;
 
 /// What all the workers of a round have in common.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Setting {
-    pub(super) lane: String,
-    pub(super) device: DeviceFlags,
-    pub(super) model: Model,
+pub struct Setting {
+    pub lane: String,
+    pub device: DeviceFlags,
+    pub model: Model,
     /// The unit of every time-out and fault.
-    pub(super) beat: Duration,
+    pub beat: Duration,
 }
 
 /// A worker's first order.

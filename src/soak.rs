@@ -1,25 +1,13 @@
 //! `kvfabric soak`: hand-offs between real processes, under seeded faults.
 
-mod census;
-mod contents;
-mod faults;
-mod messages;
-mod round;
-mod star;
-mod worker;
+use std::time::Duration;
 
-use std::{thread, time::Duration};
-
-use contents::Model;
-use kvfabric::{Options, transport::Reach};
-use messages::Setting;
-use round::{Counts, Tally};
+use kvfabric_lab::soak::{self, Counts, Model, Setting, Tally};
 use serde_json::json;
-pub(crate) use worker::work;
 
 use crate::{
     failure::{Failure, Result},
-    flags::{Device, DeviceFlags, count, lane_name, seconds},
+    flags::{DeviceFlags, count, lane_name, seconds},
     output::{self, Output},
 };
 
@@ -55,36 +43,13 @@ pub(crate) fn run(args: Args, output: Output) -> Result<()> {
     if faults > args.handoffs {
         return Err(Failure::input("there are more faults than hand-offs; lower --faults"));
     }
-    let lanes = lanes(&args)?;
-    let (handoffs, faults) = (args.handoffs.div_ceil(lanes.len()), faults.div_ceil(lanes.len()));
+    let lanes = soak::lanes(&args.transport, args.place.device)?;
+    let handoffs = args.handoffs.div_ceil(lanes.len());
+    let faults = faults.div_ceil(lanes.len());
     output::progress(&format!("Running {handoffs} hand-offs and {faults} faults on each of {}", lanes.join(", ")));
-    let soak = |lane: &String| {
-        let setting = Setting { lane: lane.clone(), device: args.place, model: args.state, beat: args.peer_timeout };
-        round::run(&setting, Counts { peers: args.peers, handoffs, faults }, args.seed).map_err(|failure| Failure {
-            message: format!("on {lane}, with seed {}: {}", args.seed, failure.message),
-            ..failure
-        })
-    };
-    let tallies: Vec<Tally> = thread::scope(|scope| {
-        let rounds = Vec::from_iter(lanes.iter().map(|lane| scope.spawn(|| soak(lane))));
-        rounds.into_iter().map(|round| round.join().expect("a round does not panic")).collect::<Result<_>>()
-    })?;
+    let setting = |lane| Setting { lane, device: args.place, model: args.state, beat: args.peer_timeout };
+    let settings = Vec::from_iter(lanes.into_iter().map(setting));
+    let tallies = soak::run(&settings, Counts { peers: args.peers, handoffs, faults }, args.seed)?;
     let text = tallies.iter().map(Tally::to_text).collect::<String>();
     output.result(&json!({ "seed": args.seed, "lanes": tallies }), &(text + "No wrong byte, no hang and no leak.\n"))
-}
-
-fn lanes(args: &Args) -> Result<Vec<String>> {
-    let (options, mut lanes) = (Options::new(""), Vec::new());
-    for transport in options.transports() {
-        let (name, named) = (transport.name(), args.transport.iter().any(|name| name == transport.name()));
-        let suits = transport.reach() == Reach::Host || args.place.device == Device::Cuda;
-        match transport.probe() {
-            _ if !named && !args.transport.is_empty() => {}
-            Ok(_) if named || suits => lanes.push(name.to_owned()),
-            Ok(_) => output::progress(&format!("Leaving out {name}: it needs --device cuda")),
-            Err(why) if named => return Err(Failure::input(format!("{name} cannot be used here: {why}"))),
-            Err(why) => output::progress(&format!("Leaving out {name}: {why}")),
-        }
-    }
-    (!lanes.is_empty()).then_some(lanes).ok_or(Failure::input("no lane is named; leave out --transport for all"))
 }

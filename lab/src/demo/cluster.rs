@@ -10,32 +10,32 @@ use crate::{
     flags::Side,
 };
 
-pub(crate) struct Cluster {
+pub struct Cluster {
     children: Children<Event>,
     timeout: Duration,
     decode: Child,
     /// None if the decode worker prefills for itself.
     prefill: Option<Child>,
     /// The lane's name, and how it works.
-    pub(crate) lane: Option<(String, String)>,
+    pub lane: Option<(String, String)>,
 }
 
 /// What happened to a request, and when.
 #[derive(Default)]
-pub(crate) struct Trace {
-    pub(crate) asked: Stamp,
-    pub(crate) reserved: Stamp,
-    pub(crate) prefill: Prefill,
-    pub(crate) transfer: Option<Transfer>,
-    pub(crate) arrived: Stamp,
-    pub(crate) decoding: Stamp,
-    pub(crate) first_token: Stamp,
-    pub(crate) last_token: Stamp,
-    pub(crate) tokens: Vec<u32>,
+pub struct Trace {
+    pub asked: Stamp,
+    pub reserved: Stamp,
+    pub prefill: Prefill,
+    pub transfer: Option<Transfer>,
+    pub arrived: Stamp,
+    pub decoding: Stamp,
+    pub first_token: Stamp,
+    pub last_token: Stamp,
+    pub tokens: Vec<u32>,
 }
 
 impl Cluster {
-    pub(crate) fn start(setup: &Setup) -> Result<Self> {
+    pub fn start(setup: &Setup) -> Result<Self> {
         let mut children = Children::new();
         let decode = children.spawn("demo-worker", "decode worker")?;
         let prefill = (!setup.local).then(|| children.spawn("demo-worker", "prefill worker")).transpose()?;
@@ -56,7 +56,7 @@ impl Cluster {
     }
 
     /// Calls `on_token` with each token of the answer as it comes.
-    pub(crate) fn generate(
+    pub fn generate(
         &mut self,
         prompt: &[u32],
         layerwise: bool,
@@ -103,7 +103,7 @@ impl Cluster {
     }
 
     /// Whether both workers hold the same bits for the prompt, or none if there is only one worker.
-    pub(crate) fn compare_kv(&mut self) -> Result<Option<bool>> {
+    pub fn compare_kv(&mut self) -> Result<Option<bool>> {
         let Some(prefill) = self.prefill else { return Ok(None) };
         match (self.ask(prefill, &Order::Digest)?, self.ask(self.decode, &Order::Digest)?) {
             (Event::Digest(sent), Event::Digest(received)) => Ok(Some(sent == received)),
@@ -112,7 +112,7 @@ impl Cluster {
     }
 
     /// Sends the last prompt's KV again, all at once, and says how long that took. Both workers then drop it.
-    pub(crate) fn time_bulk_transfer(&mut self) -> Result<Duration> {
+    pub fn time_bulk_transfer(&mut self) -> Result<Duration> {
         let prefill = self.prefill.ok_or_else(out_of_turn)?;
         match (self.ask(self.decode, &Order::ReceiveAgain)?, self.ask(prefill, &Order::SendAgain)?) {
             (Event::Reserved { .. }, Event::Sent(transfer)) => Ok(transfer.exposed),

@@ -37,7 +37,7 @@ struct Worker {
     added: watch::Sender<Weak<Cache>>,
 }
 
-pub(crate) fn work(parent: &Parent) -> Result<()> {
+pub fn work(parent: &Parent) -> Result<()> {
     // A frozen process would not see its input end.
     set_parent_process_death_signal(Some(Signal::KILL)).map_err(Failure::runtime)?;
     let Start { setting, place, secret, addresses, dials } = parent.order()?;

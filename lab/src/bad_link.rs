@@ -20,21 +20,21 @@ const NAP: Duration = Duration::from_millis(100);
 
 /// What happens in each direction.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Weather {
+pub struct Weather {
     /// The share of datagrams, from 0 to 1.
-    pub(crate) loss: f64,
-    pub(crate) delay: Duration,
+    pub loss: f64,
+    pub delay: Duration,
 }
 
 /// Dropping it ends the relay.
-pub(crate) struct BadLink {
+pub struct BadLink {
     /// Dial this in place of the target.
-    pub(crate) address: SocketAddr,
+    pub address: SocketAddr,
     weather: Arc<Mutex<Weather>>,
 }
 
 impl BadLink {
-    pub(crate) fn to(target: SocketAddr, weather: Weather, seed: u64) -> io::Result<Self> {
+    pub fn to(target: SocketAddr, weather: Weather, seed: u64) -> io::Result<Self> {
         let (front, weather) = (Port::open(Ipv4Addr::LOCALHOST.into())?, Arc::new(Mutex::new(weather)));
         let (address, watched) = (front.socket.local_addr()?, Arc::downgrade(&weather));
         let random = fastrand::Rng::with_seed(seed);
@@ -45,7 +45,7 @@ impl BadLink {
         Ok(Self { address, weather })
     }
 
-    pub(crate) fn set(&self, weather: Weather) {
+    pub fn set(&self, weather: Weather) {
         *self.weather.lock() = weather;
     }
 }

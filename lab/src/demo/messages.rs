@@ -4,7 +4,7 @@ use std::{net::SocketAddr, ops::Range, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::args::SamplingFlags;
+use super::sampling::SamplingFlags;
 use crate::{
     clock::Stamp,
     flags::{EngineFlags, LaneFlags},
@@ -12,20 +12,20 @@ use crate::{
 
 /// A worker's first order, along with its side.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Setup {
-    pub(crate) engine: EngineFlags,
-    pub(crate) lane: LaneFlags,
-    pub(crate) sampling: SamplingFlags,
+pub struct Setup {
+    pub engine: EngineFlags,
+    pub lane: LaneFlags,
+    pub sampling: SamplingFlags,
     /// One worker does everything.
-    pub(crate) local: bool,
-    pub(crate) secret: Vec<u8>,
-    pub(crate) max_tokens: usize,
-    pub(crate) prompt_tokens: usize,
-    pub(crate) timeout: Duration,
+    pub local: bool,
+    pub secret: Vec<u8>,
+    pub max_tokens: usize,
+    pub prompt_tokens: usize,
+    pub timeout: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Order {
+pub(super) enum Order {
     /// Answered by `Connected`.
     Connect(SocketAddr),
     /// Reserve pages for a prompt of this many tokens, receive its KV, and decode.
@@ -43,7 +43,7 @@ pub(crate) enum Order {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Event {
+pub(super) enum Event {
     /// The worker is loaded and warm. Unless it works alone, it listens at this address.
     Ready(Option<SocketAddr>),
     Connected {
@@ -68,20 +68,20 @@ pub(crate) enum Event {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Prefill {
-    pub(crate) started: Stamp,
+pub struct Prefill {
+    pub started: Stamp,
     /// Each layer of each chunk, and when its KV was written.
-    pub(crate) written: Vec<(usize, Stamp)>,
-    pub(crate) ended: Stamp,
+    pub written: Vec<(usize, Stamp)>,
+    pub ended: Stamp,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Transfer {
-    pub(crate) bytes: usize,
-    pub(crate) wire_bytes: usize,
-    pub(crate) queued: Duration,
-    pub(crate) wire: Duration,
-    pub(crate) exposed: Duration,
+pub struct Transfer {
+    pub bytes: usize,
+    pub wire_bytes: usize,
+    pub queued: Duration,
+    pub wire: Duration,
+    pub exposed: Duration,
     /// Each slice's layers, and its time in flight.
-    pub(crate) slices: Vec<(Range<usize>, Range<Stamp>)>,
+    pub slices: Vec<(Range<usize>, Range<Stamp>)>,
 }

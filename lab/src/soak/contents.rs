@@ -12,7 +12,7 @@ pub(super) const BLOCK_TOKENS: usize = LAYOUT.block_tokens;
 const SLOTS: usize = 128;
 
 #[derive(Clone, Copy, ValueEnum, Serialize, Deserialize)]
-pub(super) enum Model {
+pub enum Model {
     /// K and V in every layer
     Attention,
     /// K and V of different sizes, opaque pages, and recurrent states

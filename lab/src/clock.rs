@@ -6,28 +6,28 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Stamp(Duration);
+pub struct Stamp(Duration);
 
 impl Stamp {
-    pub(crate) fn now() -> Self {
+    pub fn now() -> Self {
         Self(read(ClockId::Monotonic))
     }
 
-    pub(crate) fn of(past: Instant) -> Self {
+    pub fn of(past: Instant) -> Self {
         Self(Self::now().0.saturating_sub(past.elapsed()))
     }
 
-    pub(crate) fn ms_since(self, earlier: Self) -> f64 {
+    pub fn ms_since(self, earlier: Self) -> f64 {
         ms(self.0.saturating_sub(earlier.0))
     }
 }
 
 /// The CPU time that all threads of this process have used, in the kernel too.
-pub(crate) fn cpu_time() -> Duration {
+pub fn cpu_time() -> Duration {
     read(ClockId::ProcessCPUTime)
 }
 
-pub(crate) fn ms(duration: Duration) -> f64 {
+pub fn ms(duration: Duration) -> f64 {
     duration.as_nanos() as f64 / 1e6
 }
 

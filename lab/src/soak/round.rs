@@ -26,7 +26,7 @@ const CACHE_EVERY: u16 = 250;
 const HUNG: u32 = 100;
 
 #[derive(Default, Serialize)]
-pub(super) struct Tally {
+pub struct Tally {
     lane: String,
     handoffs: usize,
     /// As the receivers saw them.
@@ -42,7 +42,7 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    pub(super) fn to_text(&self) -> String {
+    pub fn to_text(&self) -> String {
         fn list(counts: &impl Serialize) -> String {
             let text = serde_json::to_string(counts).unwrap_or_default().replace(['{', '}', '"'], "");
             text.replace([':', '_'], " ").replace(',', ", ")
@@ -74,10 +74,11 @@ struct Round {
     counts: BTreeMap<usize, Census>,
 }
 
-pub(super) struct Counts {
-    pub(super) peers: usize,
-    pub(super) handoffs: usize,
-    pub(super) faults: usize,
+#[derive(Clone, Copy)]
+pub struct Counts {
+    pub peers: usize,
+    pub handoffs: usize,
+    pub faults: usize,
 }
 
 pub(super) fn run(setting: &Setting, Counts { peers, handoffs, faults }: Counts, seed: u64) -> Result<Tally> {
