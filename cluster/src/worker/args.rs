@@ -4,14 +4,17 @@ use std::{net::SocketAddr, num::NonZeroU16, time::Duration};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use kvfabric_command::{
-    failure::{Failure, Result},
+    failure::Result,
     flags::{EngineFlags, LaneFlags, address, count, host, seconds},
 };
 use kvfabric_scheduler::Role;
 use serde::{Deserialize, Serialize};
 
 use super::store;
-use crate::flags::{ClusterFlags, PeerTimeout};
+use crate::{
+    Enlisting,
+    flags::{ClusterFlags, PeerTimeout},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -82,12 +85,8 @@ impl Args {
         }
     }
 
-    pub(super) fn advertise(&self) -> Result<Option<String>> {
-        if self.advertise.is_none() && self.listen.ip().is_unspecified() {
-            let listen = self.listen;
-            return Err(Failure::input(format!("nobody can dial {listen}; give this host's address with --advertise")));
-        }
-        Ok(self.advertise.clone())
+    pub(super) fn enlisting(&self) -> Result<Option<Enlisting>> {
+        self.cluster.etcd.enlisting("workers", self.listen, self.advertise.clone())
     }
 }
 

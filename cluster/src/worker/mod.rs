@@ -30,10 +30,7 @@ use store::Store;
 use crate::{Enlisting, Signals, messages::Hello};
 
 pub fn run(args: Args, output: Output) -> Result<()> {
-    let etcd = match args.cluster.etcd.client()? {
-        Some(etcd) => Some(Enlisting { etcd, prefix: args.cluster.etcd.prefix("workers"), address: args.advertise()? }),
-        None => None,
-    };
+    let etcd = args.enlisting()?;
     let key = args.cluster.key.read()?;
     serve(args.settings(), key, etcd, |address, hello| {
         let document = json!({ "address": address, "role": hello.role, "cold_start_ms": hello.cold_start.in_ms() });
