@@ -116,6 +116,10 @@ fn a_sweep_doubles_while_it_passes_and_a_closed_loop_ignores_the_times() {
     assert!(run(&["--concurrency", "1", "--api", "chat", "--plain"])["duration_s"].as_f64().unwrap() >= 0.08);
     let last = bodies.lock().unwrap().pop().unwrap();
     assert!(last["ignore_eos"].is_null() && last["messages"][0]["content"].as_str().unwrap().split(' ').count() == 600);
+
+    run(&["--concurrency", "1", "--api", "chat"]);
+    let last = bodies.lock().unwrap().pop().unwrap();
+    assert!(last["ignore_eos"] == true && last["return_token_ids"].is_null(), "SGLang would refuse {last}");
 }
 
 #[test]

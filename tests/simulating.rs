@@ -244,3 +244,15 @@ fn nothing_in_the_releases_record_is_lost_when_it_is_opened() {
     let [new, old] = [copy, released].map(|path| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap());
     assert_holds(&new, &old);
 }
+
+#[test]
+fn adaptive_keeps_up_with_the_better_fixed_policy_on_any_link_and_under_overload() {
+    for (rate, link) in [(12, 200), (12, 10), (30, 200), (30, 2)] {
+        let [adaptive, split, local] = ["adaptive", "split", "local"].map(|policy| {
+            let cluster = format!("--profile a100 --prefill 2 --decode 2 --link-gbps {link} --policy {policy}");
+            let command = format!("simulate {cluster} --workload rag --requests 500 --rate {rate}");
+            json(&Vec::from_iter(command.split(' ')))["ttft_ms"]["p95"].as_f64().unwrap()
+        });
+        assert!(adaptive <= 1.05 * split.min(local), "{rate} a second at {link} Gb/s: {adaptive}, {split}, {local}");
+    }
+}

@@ -148,6 +148,9 @@ impl Target {
         }
         if !self.plain {
             body["ignore_eos"] = json!(true);
+        }
+        // SGLang refuses this in a streamed chat.
+        if !self.plain && matches!(self.api, Api::Completions) {
             body["return_token_ids"] = json!(true);
         }
         body

@@ -63,7 +63,7 @@ fn grouped(config: &Config, index: usize, reach: Reach) -> Result<Attention> {
     let hidden = config.hidden()?;
     let heads = config.needed(HEADS)?;
     let is_multi_query = config.is_on("multi_query") && !config.is_on("new_decoder_architecture");
-    let kv_names = ["num_key_value_heads", "num_kv_heads", "multi_query_group_num"];
+    let kv_names = ["num_key_value_heads", "num_kv_heads", "multi_query_group_num", "num_attention_groups"];
     let kv_heads = if is_multi_query { 1.0 } else { config.size_or(&kv_names, heads)? };
     let key = config.size_or(&["head_dim", "attention_head_dim", "kv_channels"], (hidden / heads).floor())?;
 

@@ -55,6 +55,9 @@ fn has_experts(config: &Config, index: usize) -> Result<bool> {
     if config.has("mlp_layer_types") {
         return Ok(config.get("mlp_layer_types")[index] != "dense");
     }
+    if let Some(numbers) = config.get("moe_layers_enum").as_str() {
+        return Ok(numbers.split(',').any(|number| number.trim().parse() == Ok(index)));
+    }
     if let Some(marks) = config.get("moe_layer_freq").as_array() {
         return Ok(marks.get(index).is_some_and(|mark| mark == 1));
     }

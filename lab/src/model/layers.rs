@@ -58,7 +58,7 @@ fn listed(config: &Config) -> Result<Option<Vec<Layer>>> {
 
 fn named(name: &str) -> Result<Layer> {
     match name {
-        "full_attention" | "attention" | "deepseek_sparse_attention" | "*" => Ok(FULL),
+        "full_attention" | "attention" | "deepseek_sparse_attention" | "indexed_attention" | "*" => Ok(FULL),
         "sliding_attention" | "chunked_attention" => Ok(WINDOW),
         "linear_attention" | "mamba" | "M" => Ok(RECURRENT),
         "mlp" | "-" => Ok(Layer { feed_forward: Some(Kind::Dense), ..NOTHING }),

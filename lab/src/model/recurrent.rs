@@ -34,7 +34,8 @@ pub(super) fn read(config: &Config) -> Result<Recurrent> {
         ));
     };
     let is_wide = ["mamba_ssm_dtype", "mamba_ssm_cache_dtype"].iter().any(|name| config.get(name) == "float32");
-    let value_bytes = if is_wide || config.has("linear_attn_config") { 4.0 } else { PLAIN_BYTES };
+    let is_wide_in_vllm = config.has("linear_attn_config") || config.is_of(&["nemotron_h"]);
+    let value_bytes = if is_wide || is_wide_in_vllm { 4.0 } else { PLAIN_BYTES };
     let last_inputs = shape.convolved * (config.size_or(KERNEL, 4.0)? - 1.0);
     Ok(Recurrent { weights: shape.weights, state_bytes: value_bytes * shape.state + PLAIN_BYTES * last_inputs })
 }

@@ -105,6 +105,22 @@ fn weights_and_kv_take_the_bytes_of_their_format() {
 }
 
 #[test]
+fn nvfp4_has_more_scales_and_a_list_of_projections_spares_attention() {
+    let scheme = json!({ "quant_algo": "NVFP4", "exclude_modules": ["model.layers.0.self_attn.q_a_proj"] });
+    let precision = changed("deepseek-v3", json!({ "quantization_config": scheme })).unwrap().precision;
+    assert_eq!([precision.mixing.bytes(), precision.experts.bytes()], [2.0, 0.5625]);
+    assert_eq!(model("deepseek-v4-flash").precision.kv, KvDtype::Fp8);
+}
+
+#[test]
+fn steps_own_names_for_kv_heads_and_layers_with_experts_are_read() {
+    let fields = json!({ "num_key_value_heads": null, "num_attention_groups": 8, "moe_layers_enum": "0, 31" });
+    let step = changed("mixtral-8x7b", fields).unwrap();
+    assert_eq!(step.token_bytes(), 131_072.0);
+    assert_eq!(step.experts.all, model("mixtral-8x7b").experts.all / 16.0);
+}
+
+#[test]
 fn what_is_wrong_or_not_modelled_is_refused_by_name() {
     for (fields, cause) in [
         (json!({ "hidden_size": null }), "lacks hidden_size"),

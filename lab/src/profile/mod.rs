@@ -6,6 +6,7 @@ mod flags;
 mod gpu;
 mod measure;
 mod modelled;
+mod sizes;
 
 use std::path::PathBuf;
 

@@ -7,6 +7,7 @@ use kvfabric_scheduler::Seconds;
 use super::{
     file::{Experts, MAX_GPUS, MAX_POOL_TOKENS, MIN_POOL_TOKENS, Profile, VERSION, Window, rounded, rounded_cost},
     gpu::{GPUS_IN_A_HOST, Gpu},
+    sizes::Sizes,
 };
 use crate::{
     cluster::messages::ColdStart,
@@ -34,14 +35,13 @@ const LEAST_FOR_KV: f64 = 0.05;
 pub(super) fn profile(model: &Model, gpu: &Gpu, tp: Option<usize>) -> Result<Profile> {
     let sized = |gpus: usize| Worker { model, gpu, gpus };
     let mut sizes = (0..=MAX_GPUS.ilog2()).map(|power| sized(1 << power));
-    let smallest = sizes.find(|worker| worker.divides_heads() && worker.free_share() >= LEAST_FOR_KV);
+    let smallest = sizes.find(|worker| worker.undivided_heads().is_none() && worker.free_share() >= LEAST_FOR_KV);
     let cure = match &smallest {
         Some(worker) => format!("use --tp {}", worker.gpus),
         None => "use a larger GPU or a smaller --weight-dtype, since no tensor parallelism is enough".into(),
     };
     let worker = tp.map(sized).or(smallest).unwrap_or(sized(1));
-    if !worker.divides_heads() {
-        let heads = model.heads.unwrap_or_default();
+    if let Some(heads) = worker.undivided_heads() {
         return Err(Failure::input(format!("{} GPUs cannot share {heads} heads evenly; {cure}", worker.gpus)));
     }
     let profile = worker.profile();
@@ -100,14 +100,8 @@ impl Worker<'_> {
             share: rounded(model.experts.active / model.experts.all),
         });
 
-        let mut token_bytes = model.token_bytes() as usize;
-        let mut state_bytes = model.state_bytes as usize;
-        let mut windows = self.windows();
-        // A pool is counted in tokens, so the state of a model without KV is a window of one token.
-        if token_bytes == 0 {
-            token_bytes = std::mem::take(&mut state_bytes).max(1);
-            windows = vec![Window { tokens: 1, token_bytes, ..Window::default() }];
-        }
+        let Sizes { token_bytes, state_bytes, mut windows } = Sizes::of(model);
+        windows.iter_mut().for_each(|window| self.add_costs(window));
         let pool_tokens = self.free_share() * self.memory_bytes() / (copies * token_bytes as f64);
 
         Profile {
@@ -137,24 +131,23 @@ impl Worker<'_> {
         }
     }
 
-    fn windows(&self) -> Vec<Window> {
-        let mut windows = windows(self.model);
-        for window in &mut windows {
-            let caches = || self.model.caches.iter().filter(|cache| cache.reach == Some(window.tokens));
-            let held = caches().map(|cache| held_bytes(self.model, cache, self.gpus)).sum();
-            let per_pair = caches().map(|cache| self.pair_s(cache)).sum();
-            window.per_context_token = rounded(self.read_s(held));
-            window.per_pair = rounded(per_pair);
-        }
-        windows
+    fn add_costs(&self, window: &mut Window) {
+        let caches = || self.model.caches.iter().filter(|cache| cache.reach == Some(window.tokens));
+        let held = caches().map(|cache| held_bytes(self.model, cache, self.gpus)).sum();
+        let per_pair = caches().map(|cache| self.pair_s(cache)).sum();
+        window.per_context_token = rounded(self.read_s(held));
+        window.per_pair = rounded(per_pair);
     }
 
     fn describe(&self) -> String {
         if self.gpus == 1 { self.gpu.name.into() } else { format!("{} × {}", self.gpus, self.gpu.name) }
     }
 
-    fn divides_heads(&self) -> bool {
-        self.model.heads.is_none_or(|heads| heads % self.gpus == 0)
+    /// A number of heads that its GPUs cannot share. Several GPUs may have copies of one KV head.
+    fn undivided_heads(&self) -> Option<usize> {
+        let mut kv_heads = self.model.caches.iter().map(|cache| cache.shards as usize);
+        let undivided = self.model.heads.filter(|heads| heads % self.gpus != 0);
+        undivided.or(kv_heads.find(|heads| heads % self.gpus != 0 && !self.gpus.is_multiple_of(*heads)))
     }
 
     fn memory_bytes(&self) -> f64 {
@@ -197,19 +190,6 @@ impl Worker<'_> {
     }
 }
 
-/// One for each length to which some layers' attention is limited, with its bytes and as yet no costs.
-pub(super) fn windows(model: &Model) -> Vec<Window> {
-    let mut lengths = Vec::from_iter(model.caches.iter().filter_map(|cache| cache.reach));
-    lengths.sort_unstable();
-    lengths.dedup();
-    let window = |tokens: usize| {
-        let caches = model.caches.iter().filter(|cache| cache.forgets && cache.reach == Some(tokens));
-        let token_bytes: f64 = caches.map(|cache| cache.token_bytes(model.precision.kv)).sum();
-        Window { tokens, token_bytes: token_bytes as usize, ..Window::default() }
-    };
-    lengths.into_iter().map(window).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -237,6 +217,7 @@ mod tests {
         let refusal = |name, tp| on(name, "h200", Some(tp)).err().unwrap().message;
         assert!(refusal("deepseek-v3", 4).ends_with("in the usable 508 GB of 4 × H200; use --tp 8"));
         assert_eq!(refusal("llama-3-70b", 3), "3 GPUs cannot share 64 heads evenly; use --tp 2");
+        assert!(refusal("llama-4-maverick", 5).starts_with("5 GPUs cannot share 8 heads evenly"));
     }
 
     #[test]

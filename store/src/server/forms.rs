@@ -16,9 +16,21 @@ use crate::{
 /// Entries of a further form can be read only by ranks of that same form.
 const MAX_FORMS: usize = 4096;
 
-/// For each form's digest, the form and the others that have some of the same planes and heads.
+/// By each form's digest.
 #[derive(Default)]
-pub(super) struct Forms(Mutex<HashMap<u128, (Arc<Form>, Vec<Arc<Form>>)>>);
+pub(super) struct Forms(Mutex<HashMap<u128, Known>>);
+
+struct Known {
+    form: Arc<Form>,
+    /// The other forms that have some of the same planes and heads.
+    relatives: Vec<Arc<Form>>,
+}
+
+/// Relatives that have all of a form between them, and of which none is spare.
+struct Cover {
+    numbers: Vec<usize>,
+    forms: Arc<[Arc<Form>]>,
+}
 
 impl Forms {
     /// Notes a rank's form, also on the devices.
@@ -51,7 +63,7 @@ impl Forms {
     }
 
     pub(super) fn finder(&self, form: &Arc<Form>) -> Finder {
-        let relatives = self.0.lock().get(&form.digest).map(|(_, relatives)| relatives.clone()).unwrap_or_default();
+        let relatives = self.0.lock().get(&form.digest).map(|known| known.relatives.clone()).unwrap_or_default();
         Finder { form: form.clone(), relatives }
     }
 
@@ -60,11 +72,11 @@ impl Forms {
         let mut all = self.0.lock();
         if all.len() < MAX_FORMS && !all.contains_key(&form.digest) {
             let mut relatives = Vec::new();
-            for (other, theirs) in all.values_mut().filter(|(other, _)| form.is_related_to(other)) {
-                relatives.push(other.clone());
-                theirs.push(form.clone());
+            for other in all.values_mut().filter(|other| form.is_related_to(&other.form)) {
+                relatives.push(other.form.clone());
+                other.relatives.push(form.clone());
             }
-            all.insert(form.digest, (form.clone(), relatives));
+            all.insert(form.digest, Known { form: form.clone(), relatives });
         }
         all.contains_key(&form.digest)
     }
@@ -97,7 +109,9 @@ impl Finder {
         let mut covers = HashMap::new();
         for (row, page) in missing.into_iter().enumerate() {
             let present = Vec::from_iter((0..self.relatives.len()).filter(|&form| of_relatives[form][row] != MISSING));
-            if let Some((numbers, forms)) = covers.entry(present).or_insert_with_key(|present| self.cover(present)) {
+            if let Some(Cover { numbers, forms }) =
+                covers.entry(present).or_insert_with_key(|present| self.cover(present))
+            {
                 places.tiers[page] = numbers.iter().map(|&form| of_relatives[form][row]).fold(MEMORY as u8, u8::max);
                 places.parts.insert(page, forms.clone());
             }
@@ -105,8 +119,8 @@ impl Finder {
         places
     }
 
-    /// Of the relatives with these numbers, some that have all of the form between them, and of which none is spare.
-    fn cover(&self, present: &[usize]) -> Option<(Vec<usize>, Arc<[Arc<Form>]>)> {
+    /// From the relatives with these numbers.
+    fn cover(&self, present: &[usize]) -> Option<Cover> {
         let covers =
             |numbers: &[usize]| self.form.is_covered_by(&Vec::from_iter(numbers.iter().map(|&n| &*self.relatives[n])));
         let mut needed = covers(present).then(|| present.to_vec())?;
@@ -117,7 +131,7 @@ impl Finder {
             }
         }
         let forms = needed.iter().map(|&number| self.relatives[number].clone()).collect();
-        Some((needed, forms))
+        Some(Cover { numbers: needed, forms })
     }
 }
 

@@ -21,8 +21,9 @@ use crate::{
     output,
     profile::{
         ModelFlags, Profile,
-        file::{VERSION, rounded, rounded_cost, terms},
+        file::{MIN_POOL_TOKENS, VERSION, rounded, rounded_cost, terms},
         modelled::{self, CHUNK_TOKENS, LINK_LATENCY},
+        sizes::Sizes,
     },
 };
 
@@ -119,14 +120,18 @@ impl Fleet {
 
     /// None if kvfabric's router gives the sizes.
     fn model(&self, flags: &Flags, model_flags: &ModelFlags) -> Result<Option<Model>> {
-        let kv_dtype = model_flags.kv_dtype.or(self.description.kv_dtype);
+        if self.router.is_some() && flags.model_config.is_none() {
+            return Ok(None);
+        }
+        let kv_dtype =
+            if model_flags.kv_dtype.is_some() { model_flags.kv_dtype } else { self.description.kv_dtype()? };
+        if kv_dtype.is_none() {
+            output::progress("The server does not say its KV format, so it is the checkpoint's; see --kv-dtype");
+        }
         // Only its KV matters here, so an unknown format of weights is no obstacle.
         let open = |name: &Path| Model::open(name, Some(Default::default()), kv_dtype);
         if let Some(name) = &flags.model_config {
             return open(name).map(Some);
-        }
-        if self.router.is_some() {
-            return Ok(None);
         }
         let named = self.description.model.as_ref().ok_or(Failure::input("the server names no model"));
         named.and_then(|name| open(Path::new(name))).map(Some).map_err(|failure| {
@@ -160,13 +165,24 @@ impl Fleet {
             assumed,
         };
         if let Some(model) = model {
-            profile.layers = model.layers;
-            profile.token_bytes = (model.token_bytes() as usize).max(1);
-            if model_flags.kv_dtype.or(self.description.kv_dtype).is_none() {
-                output::progress("The server does not say its KV format, so it is the checkpoint's; see --kv-dtype");
-            }
+            self.add_sizes(model, &mut profile);
         }
         profile
+    }
+
+    fn add_sizes(&self, model: &Model, profile: &mut Profile) {
+        profile.layers = model.layers;
+        let Some(length) = self.description.counted_in_length else {
+            // SGLang counts tokens of full attention, and has pools apart for the rest.
+            profile.token_bytes = (model.token_bytes() as usize).max(1);
+            profile.state_bytes = if model.caches.is_empty() { 0 } else { model.state_bytes as usize };
+            return;
+        };
+        let sizes = Sizes::of(model);
+        profile.pool_tokens = sizes.pool_tokens(profile.pool_tokens, length).max(MIN_POOL_TOKENS);
+        profile.token_bytes = sizes.token_bytes;
+        profile.state_bytes = sizes.state_bytes;
+        profile.windows = sizes.windows;
     }
 
     /// With the bytes a second of one rank's transfers, if the connector counts them.
@@ -174,19 +190,24 @@ impl Fleet {
         let long = flags.prompt_tokens;
         let short = long / 16;
         let streams = usize::from(flags.streams);
-        let servers =
-            self.router.as_ref().map_or(self.decode_servers.len(), |router| router.count(Role::Decode)).max(1);
+        let listed = self.router.as_ref().map_or(self.decode_servers.len(), |router| router.count(Role::Decode));
+        let servers = listed.max(1) * self.description.replicas;
         let all = [&self.prefill_servers[..], &self.decode_servers[..]].concat();
 
         output::progress("Warming up");
         send(target, &vec![request(long, 2); servers], 1).await?;
-        let short_prompt = time_prompt(target, &self.prefill_servers, short).await?;
-        let middling_prompt = time_prompt(target, &self.prefill_servers, long / 2).await?;
-        let before = server::metrics(&all).await;
-        let long_prompt = time_prompt(target, &self.prefill_servers, long).await?;
-        let rank_rate = server::metrics(&all).await.transfer_rate_since(&before);
+        let mut rank_rate = None;
+        let mut time = async |tokens: usize| {
+            let before = server::metrics(&all).await;
+            let prompt = time_prompt(target, &self.prefill_servers, tokens).await;
+            // SGLang counts the bytes of all of a prompt's chunks, but the time of only the last.
+            if tokens == short || self.description.chunk_tokens.is_none_or(|chunk| tokens <= chunk) {
+                rank_rate = server::metrics(&all).await.transfer_rate_since(&before);
+            }
+            prompt
+        };
         let timings = Timings {
-            prompts: [short_prompt, middling_prompt, long_prompt],
+            prompts: [time(short).await?, time(long / 2).await?, time(long).await?],
             alone: time_batch(target, servers, 1, short).await?,
             many_short: time_batch(target, servers, streams, short).await?,
             many_long: time_batch(target, servers, streams, long).await?,
@@ -200,8 +221,10 @@ fn as_description(router: &Workers) -> Description {
     Description {
         stack: if worker.device == "vllm" { "vllm" } else { "sglang" },
         model: None,
+        replicas: 1,
         pool_tokens: worker.pool_tokens,
-        kv_dtype: None,
+        counted_in_length: None,
+        kv_format: None,
         chunk_tokens: None,
         gpus: None,
     }

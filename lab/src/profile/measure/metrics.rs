@@ -38,6 +38,11 @@ impl Metrics {
         labels.split(',').find_map(|pair| pair.strip_prefix(&start)?.strip_suffix('"'))
     }
 
+    /// How many series have this name.
+    pub(super) fn count(&self, name: &str) -> usize {
+        self.series(name).count()
+    }
+
     /// The mean prefill time of the requests that have ended since `before`.
     pub(super) fn prefill_time_since(&self, before: &Self) -> Option<Seconds> {
         PREFILL_TIMES.iter().find_map(|(name, label)| {
