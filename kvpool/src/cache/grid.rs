@@ -18,6 +18,7 @@ pub(super) struct Grid {
 
 impl Grid {
     /// The first axis is visited fastest. An axis without gaps becomes part of the run.
+    #[inline]
     pub(super) fn new(mut run: usize, mut axes: [Axis; 2]) -> Self {
         for axis in &mut axes {
             if axis.count > 1 && axis.stride != run {
@@ -36,6 +37,9 @@ impl Grid {
 
     /// Calls `emit` with the offset and the length of each run that makes up `bytes` of the whole.
     pub(super) fn visit(&self, bytes: Range<usize>, mut emit: impl FnMut(usize, usize)) {
+        if !bytes.is_empty() && bytes.end <= self.run {
+            return emit(bytes.start, bytes.len());
+        }
         let first = bytes.start / self.run;
         let mut inner = first % self.inner.count;
         let mut outer = first / self.inner.count;

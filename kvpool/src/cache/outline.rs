@@ -173,6 +173,7 @@ impl GroupOutline {
     }
 
     /// Where the unit starts that holds this rank's token number `index`.
+    #[inline]
     pub(super) fn place(&self, unit: Unit, index: usize) -> Place {
         match (unit, self.block_tokens) {
             (Unit::Tokens(size), Some(block)) => Place { page: index / block, row: index % block / size },

@@ -32,14 +32,22 @@ impl Stripe {
     }
 
     /// How many of the positions before `end` this rank holds.
+    #[inline]
     pub(crate) fn count(&self, end: usize) -> usize {
+        if self.ranks == 1 {
+            return end;
+        }
         let round = self.tokens * self.ranks;
         let in_last_round = (end % round).saturating_sub(self.rank * self.tokens).min(self.tokens);
         end / round * self.tokens + in_last_round
     }
 
     /// The position in the sequence of this rank's token number `index`.
+    #[inline]
     pub(crate) fn position(&self, index: usize) -> usize {
+        if self.ranks == 1 {
+            return index;
+        }
         (index / self.tokens * self.ranks + self.rank) * self.tokens + index % self.tokens
     }
 

@@ -196,21 +196,27 @@ impl Track {
         let view = cache.0.views[end.planes.start];
         let first_head = view.address + (self.heads.start - plane.heads.start) * view.head;
         let each = self.steps_in_unit();
-        let mut step = steps.start;
-        while step < steps.end {
-            let unit = step / each;
-            let batch_end = steps.end.min((unit / self.batch + 1) * self.batch * each);
+        let end_unit = steps.end.div_ceil(each);
+        let mut left = self.bytes(&steps);
+        // Only the first batch can start in its middle. The loop runs once a page, so it divides as little as it can.
+        let mut unit = steps.start / each;
+        let mut batch_end = (unit / self.batch + 1) * self.batch;
+        let mut skipped = steps.start % each * self.step_bytes;
+        while left > 0 {
             let position = match self.unit {
                 Unit::Tokens(size) => self.stripe.position(unit * size),
                 Unit::Slot => 0,
             };
             let place = group.place(self.unit, group.stripe.count(position));
             let start = first_head + tables[end.group].pages[place.page].index() * view.page + place.row * view.row;
-            let skipped = step % each * self.step_bytes;
-            let bytes = skipped..skipped + self.bytes(&(step..batch_end));
-            let grid = self.grid(plane, batch_end.div_ceil(each) - unit);
-            grid.visit(bytes, |offset, len| emit(Segment { address: start + offset, len }));
-            step = batch_end;
+            let units = batch_end.min(end_unit) - unit;
+            let len = left.min(units * self.unit_bytes - skipped);
+            let grid = self.grid(plane, units);
+            grid.visit(skipped..skipped + len, |offset, len| emit(Segment { address: start + offset, len }));
+            left -= len;
+            skipped = 0;
+            unit = batch_end;
+            batch_end += self.batch;
         }
     }
 
@@ -218,6 +224,7 @@ impl Track {
         self.unit_bytes.div_ceil(self.step_bytes)
     }
 
+    #[inline]
     fn grid(&self, plane: &PlaneOutline, units: usize) -> Grid {
         let rows = Axis { count: units * plane.rows, stride: plane.row_stride };
         let heads = Axis { count: self.heads.len(), stride: plane.head_stride };
