@@ -8,6 +8,9 @@ use crate::{Seconds, Step, StepCost};
 const SAFETY: f64 = 0.75;
 /// The share of such a step that streams may fill. Prompts always get the rest, so they never starve.
 const STREAMS_SHARE: f64 = 0.8;
+/// Streams may always fill this share of the time between one stream's step and the limit. Without it, a worker whose
+/// weights take most of a planned step to read would have batches of one or two.
+const HEADROOM_SHARE: f64 = 0.4;
 /// A worker that cannot keep a limit even for one stream plans steps this many times as long as that stream's, since
 /// batches of one would then lose throughput for nothing.
 const BEST_EFFORT: f64 = 3.0;
@@ -82,8 +85,12 @@ impl Pace {
     /// The longest that a step beside these streams is planned to take.
     pub fn step_time(&self, streams: &Streams) -> Seconds {
         let alone = Streams::default().with(streams.context / streams.count.max(1), streams.limit);
-        let (alone, planned) = (self.decode_time(&alone), SAFETY * streams.limit);
-        if alone <= STREAMS_SHARE * planned { planned } else { BEST_EFFORT * alone }
+        let alone = self.decode_time(&alone);
+        if alone > streams.limit {
+            return BEST_EFFORT * alone;
+        }
+        let with_headroom = alone + HEADROOM_SHARE * (streams.limit - alone);
+        (SAFETY * streams.limit).max(with_headroom / STREAMS_SHARE)
     }
 
     /// What such a step leaves for prompts.

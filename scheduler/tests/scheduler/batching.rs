@@ -55,3 +55,15 @@ fn short_prompts_share_a_step_but_none_joins_a_long_one() {
 fn a_limit_that_cannot_be_kept_does_not_end_batching() {
     assert!(largest_batch(100, 1e-3).0 > 8);
 }
+
+#[test]
+fn every_limit_that_can_be_kept_is_kept_and_a_looser_one_never_shrinks_the_batch() {
+    let alone = PACE.decode_time(&Streams::default().with(500, 1.0));
+    let mut before = 0;
+    for percent in 101..600 {
+        let limit = alone * f64::from(percent) / 100.0;
+        let (count, streams) = largest_batch(500, limit);
+        assert!(count >= before && PACE.decode_time(&streams) <= limit, "{count} streams at {percent}%");
+        before = count;
+    }
+}
