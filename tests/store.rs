@@ -208,7 +208,7 @@ fn flags_that_cannot_work_are_refused_by_name() {
     let cases: [(&[&str], &str); 7] = [
         (&["store", "--memory", "much"], "a size such as"),
         (&["store", "--memory", "64"], "at least 1 MiB"),
-        (&["store", "--memory", "100TiB"], "memory"),
+        (&["store", "--memory", "100TiB"], "at most 16 TiB"),
         (&["store", "--listen", "0.0.0.0:0"], "key"),
         (&["store", "--coding", "fp8"], "exact bytes"),
         (&["store", "--listen", "127.0.0.1:0", "--memory", "1MiB", "--disk", "Cargo.toml"], "other than a store"),

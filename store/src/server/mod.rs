@@ -28,6 +28,7 @@ use tiers::Tiers;
 use crate::{Error, Media, protocol::Welcome, shelf::UNIT, threads::Threads};
 
 const SMALLEST_MEMORY: usize = 1 << 20;
+const LARGEST_MEMORY: usize = 1 << 44;
 /// A larger hand-off is no faster, and keeps more memory from other uses.
 const LARGEST_HANDOFF: usize = 128 << 20;
 
@@ -57,6 +58,9 @@ impl Server {
     pub fn start(media: Media, options: Options) -> Result<Self, Error> {
         if media.memory_bytes < SMALLEST_MEMORY {
             return Err(Error::Invalid("a store needs at least 1 MiB of memory, through which all blocks pass".into()));
+        }
+        if media.memory_bytes > LARGEST_MEMORY {
+            return Err(Error::Invalid("a store can have at most 16 TiB of memory".into()));
         }
         let (fabric, guests) = Fabric::for_store(media.memory_bytes / UNIT * UNIT, options)?;
         let address = fabric.address();
