@@ -256,3 +256,49 @@ fn adaptive_keeps_up_with_the_better_fixed_policy_on_any_link_and_under_overload
         assert!(adaptive <= 1.05 * split.min(local), "{rate} a second at {link} Gb/s: {adaptive}, {split}, {local}");
     }
 }
+
+#[test]
+fn a_greedy_worker_batches_past_the_inter_token_limit() {
+    // Forty streams make a step of 50 ms. A paced worker has at most 14.
+    let requests = [(0, 10, 50, &[][..]); 40];
+    let last_first_token = |flags: &str| {
+        let samples = replay(&requests, &format!("--prefill 0 --policy local {flags}"));
+        samples.iter().map(|sample| rounded(&sample["ttft_ms"])).fold(0.0, f64::max)
+    };
+    assert!(last_first_token("") > 2000.0 && last_first_token("--batching greedy") < 200.0);
+    let samples = replay(&requests, "--prefill 0 --requests-per-worker 30");
+    assert_eq!(samples.iter().filter(|sample| sample["error"].is_string()).count(), 10);
+}
+
+#[test]
+fn a_plan_is_for_a_lasting_load_or_says_why_it_may_not_hold() {
+    let folder = tempfile::tempdir().unwrap();
+    let [trace, profile] = ["trace", "profile"].map(|name| folder.path().join(name).display().to_string());
+    // Each prompt takes 110 ms, so 30 a second keep more than three workers busy.
+    let line = |at| format!("{}\n", json!({ "timestamp": at, "input_length": 1000, "output_length": 1 }));
+    fs::write(&trace, String::from_iter((0..6).map(line))).unwrap();
+    let lasting = run("plan", &format!("--trace {trace} --rate 30"));
+    assert!(lasting["local_workers"] == 4 && lasting["cautions"] == json!([]), "{lasting}");
+    let burst = run("plan", &format!("--trace {trace} --rate 30 --requests 6"));
+    assert!(burst["local_workers"] == 1 && burst["cautions"][0].as_str().unwrap().contains("takes 3600 requests"));
+
+    let text = fs::read_to_string(format!("{GOLDENS}/profile-1.json")).unwrap();
+    fs::write(&profile, text.replacen('{', r#"{"gpu": 4, "assumed": ["link_gbps"],"#, 1)).unwrap();
+    let cautions = json(&["plan", "--profile", &profile, "--requests", "200"])["cautions"].to_string();
+    assert!(cautions.contains("assumes its link_gbps") && cautions.contains("gpu"), "{cautions}");
+}
+
+#[test]
+fn a_trace_whose_times_are_unlikely_is_doubted() {
+    let folder = tempfile::tempdir().unwrap();
+    let trace = folder.path().join("trace").display().to_string();
+    let said = |time: fn(f64) -> f64| {
+        let line = |at: u32| format!("{},10,1\n", time(at.into()));
+        fs::write(&trace, format!("timestamp,input_length,output_length\n{}", String::from_iter((0..30).map(line))))
+            .unwrap();
+        String::from_utf8(kvfabric(&["simulate", "--trace", &trace]).output().unwrap().stderr).unwrap()
+    };
+    assert_eq!(said(|at| 300.0 * at), "");
+    assert!(said(|at| at / 4.0).contains("4000 requests a second; if not, give --trace-time-unit"));
+    assert!(said(|at| if at == 0.0 { 0.0 } else { 1e12 + 300.0 * at }).contains("one pause"));
+}

@@ -151,5 +151,7 @@ fn parse(bytes: &[u8]) -> Result<Value> {
 }
 
 fn complaint(answer: &Value) -> Option<String> {
-    Some(format!("{:.1000}", answer["error"]["message"].as_str().or(answer["error"].as_str())?))
+    // SGLang's answer is the error itself.
+    let error = if answer["object"] == "error" { answer } else { &answer["error"] };
+    Some(format!("{:.1000}", error["message"].as_str().or(error.as_str())?))
 }

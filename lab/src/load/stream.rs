@@ -64,15 +64,31 @@ impl Tally {
                     if self.take(&event) {
                         deadline = Instant::now() + patience;
                     }
+                    self.check_length()?;
                     self.finished |= is_last(&event)?;
                 }
                 Ok(Err(fault)) => return Err(fault),
                 _ if self.finished && self.chunks.is_empty() => return Err(Fault::new("the answer was empty")),
                 _ if self.finished => return Ok(()),
+                Ok(Ok(None)) if self.chunks.is_empty() => {
+                    return Err(Fault::new("the answer was no stream, or was cut short before its first token"));
+                }
                 Ok(Ok(None)) => return Err(Fault::new("the stream was cut short")),
                 Err(_) => return Err(Fault::new(format!("no token came for {patience:?}"))),
             }
         }
+    }
+
+    /// A few more may be text that was held back, or a draft's tokens.
+    fn check_length(&self) -> Result<()> {
+        let tokens = self.chunks.len().max(self.counted.unwrap_or(0));
+        if tokens > 2 * self.asked_tokens + 16 {
+            return Err(Fault::new(format!(
+                "the server gave {tokens} tokens for a max_tokens of {}",
+                self.asked_tokens
+            )));
+        }
+        Ok(())
     }
 
     /// Says whether the event had content.
@@ -209,6 +225,18 @@ mod tests {
         for (tokens, is_short) in [(3, true), (4, false)] {
             let (sample, _) = play(vec![(20, text("abc")), (30, end(tokens))]).await;
             assert_eq!((sample.is_short, sample.error), (is_short, None));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_answer_that_is_far_too_long_or_no_stream_has_failed() {
+        for (script, cause) in [
+            (vec![(20, text("a").repeat(1000))], "gave 25 tokens for a max_tokens of 4"),
+            (vec![(20, text("a")), (30, end(400))], "gave 400 tokens"),
+            (vec![(20, br#"{"choices": [{"text": "a"}]}"#.into())], "no stream"),
+            (vec![(20, b"data: {\"object\": \"error\", \"message\": \"too long\"}\n".into())], "too long"),
+        ] {
+            assert!(play(script).await.0.error.unwrap().contains(cause), "{cause}");
         }
     }
 

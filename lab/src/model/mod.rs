@@ -126,7 +126,8 @@ impl Model {
 
     /// What one token adds to the caches of all layers.
     pub(crate) fn token_bytes(&self) -> f64 {
-        self.caches.iter().map(|cache| cache.token_bytes(self.precision.kv)).sum()
+        // An empty sum would be -0.
+        self.caches.iter().fold(0.0, |bytes, cache| bytes + cache.token_bytes(self.precision.kv))
     }
 
     fn tables(&self) -> f64 {

@@ -2,7 +2,7 @@
 
 use kvfabric_scheduler::{Pace, Seconds, Slo, Step, StepCost, Streams};
 
-use super::file::{Experts, MAX_POOL_TOKENS, MIN_POOL_TOKENS, Profile};
+use super::file::{Batching, Experts, MAX_POOL_TOKENS, MIN_POOL_TOKENS, Profile};
 use crate::{
     cluster::messages::ColdStart,
     workload::{Item, Workload},
@@ -26,6 +26,7 @@ pub(crate) struct Costs {
     pub(crate) link_latency_s: Seconds,
     pub(crate) overhead_s: Seconds,
     pub(crate) cold_start_s: ColdStart,
+    pub(crate) batching: Batching,
     step_cost: StepCost,
     experts: Option<Experts>,
     pace: Pace,
@@ -46,6 +47,7 @@ impl Costs {
             link_latency_s: profile.link_latency_s,
             overhead_s: profile.overhead_s,
             cold_start_s: profile.cold_start_s,
+            batching: profile.batching,
             step_cost,
             experts: profile.experts,
             pace: Pace::new(step_cost, profile.chunk_tokens),
@@ -59,6 +61,17 @@ impl Costs {
     /// What the scheduler knows. Its costs are linear, so with experts they are exact only at the usual batch.
     pub(crate) fn pace(&self) -> Pace {
         self.pace
+    }
+
+    /// The SLO that the worker's rules are told. A greedy worker's has an inter-token limit that no step comes near.
+    pub(crate) fn told(&self, slo: Slo) -> Slo {
+        if self.batching == Batching::Paced {
+            return slo;
+        }
+        let cost = self.pace.cost;
+        let decoding = cost.per_stream * MAX_BATCH as f64 + cost.per_context_token * self.pool_tokens as f64;
+        let prefilling = cost.of(&Step::default().with_chunk(0, self.pace.chunk_tokens));
+        Slo::new(slo.ttft, 2.0 * (decoding + prefilling))
     }
 
     /// How long a step really takes.
@@ -78,7 +91,7 @@ impl Costs {
         let context = workload.mean(|item| item.prompt + item.output).ceil() as usize;
         let room = self.pool_tokens / context;
         let fits = |streams: &Streams| self.pace.fits(streams) && self.pace.decode_time(streams) <= slo.inter_token;
-        let in_time = batches(context, slo).take(room).take_while(fits).count();
+        let in_time = batches(context, self.told(slo)).take(room).take_while(fits).count();
         (in_time, if in_time == room { "KV memory" } else { "the inter-token limit" })
     }
 }

@@ -1,9 +1,9 @@
 //! A profile as it is stored. Within its version, the file may only gain fields that have a default.
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
 use kvfabric_scheduler::{Seconds, Step, StepCost, Streams};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use crate::{
     cluster::messages::ColdStart,
@@ -33,6 +33,8 @@ pub(super) struct Profile {
     pub(super) state_bytes: usize,
     pub(super) pool_tokens: usize,
     pub(super) chunk_tokens: usize,
+    #[serde(default)]
+    pub(super) batching: Batching,
     pub(super) step_cost_s: StepCost,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) experts: Option<Experts>,
@@ -46,6 +48,20 @@ pub(super) struct Profile {
     /// The fields of a measured profile that could not be measured.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) assumed: Vec<String>,
+    /// Fields of a later release, or mistyped ones.
+    #[serde(flatten, skip_serializing)]
+    pub(super) unknown: BTreeMap<String, IgnoredAny>,
+}
+
+/// How a worker fills its steps.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Batching {
+    /// Only as far as keeps the inter-token limit, as kvfabric's own workers do
+    #[default]
+    Paced,
+    /// With all that memory and a chunk allow, as vLLM and SGLang do
+    Greedy,
 }
 
 /// A step reads only the experts that its tokens choose.
@@ -125,6 +141,15 @@ impl Profile {
         fields.into_iter().find(|(_, is_sound)| !is_sound).map_or(Ok(()), |(field, _)| Err(field))
     }
 
+    /// What a result from it may owe to a guess or a slip.
+    pub(super) fn cautions(&self) -> impl Iterator<Item = String> {
+        let assumed = self.assumed.join(", ");
+        let assumed = (!assumed.is_empty()).then(|| format!("The profile only assumes its {assumed:.200}"));
+        let unknown =
+            |field| format!("The profile's field {:?} is unknown, and is passed over", format!("{field:.40}"));
+        assumed.into_iter().chain(self.unknown.keys().take(8).map(unknown))
+    }
+
     /// Its speeds, for one prompt of this length.
     pub(super) fn describe(&self, prompt_tokens: usize) -> String {
         let unread_s = self.experts.map_or(0.0, |experts| experts.unread_s(1.0));
@@ -158,6 +183,7 @@ mod tests {
         let mut expected: Value = serde_json::from_str(text).unwrap();
         expected["gpus"] = json!(1);
         expected["state_bytes"] = json!(0);
+        expected["batching"] = json!("paced");
         assert_eq!(json!(profile), expected);
     }
 }

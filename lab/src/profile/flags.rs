@@ -1,12 +1,15 @@
 //! The flags that say what a simulated cluster's workers are.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use kvfabric_scheduler::{Seconds, Slo};
 
 use super::{
     Costs,
-    file::{MAX_GPUS, MAX_POOL_TOKENS, Profile},
+    file::{Batching, MAX_GPUS, MAX_POOL_TOKENS, Profile},
     gpu::{self, Gpu},
     modelled,
 };
@@ -55,6 +58,12 @@ pub(crate) struct HardwareFlags {
     /// Each worker's KV pool [default: the profile's]
     #[arg(long, value_name = "N", value_parser = count::<MAX_POOL_TOKENS>)]
     pool_tokens: Option<usize>,
+    /// How workers fill their steps [default: the profile's, or paced for a GPU]
+    #[arg(long, value_enum, value_name = "HOW")]
+    batching: Option<Batching>,
+    /// A router refuses requests past this many for each of its workers
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count::<4096>)]
+    requests_per_worker: usize,
 }
 
 /// The workers of both roles, for one workload.
@@ -66,6 +75,9 @@ pub(crate) struct Hardware {
     pub(crate) token_bytes: usize,
     /// The model's size in words, if its configuration was read.
     pub(crate) model: Option<String>,
+    /// What a result may owe to a guess or a slip in a profile.
+    pub(crate) cautions: Vec<String>,
+    pub(crate) requests_per_worker: usize,
     pub(crate) prefill: Costs,
     pub(crate) decode: Costs,
 }
@@ -110,6 +122,8 @@ impl HardwareFlags {
             source: if prefill.modelled || decode.modelled { Source::Modelled } else { Source::Simulated },
             token_bytes: decode.token_bytes,
             model: model.as_ref().map(describe),
+            cautions: Vec::from_iter(BTreeSet::from_iter(prefill.cautions().chain(decode.cautions()))),
+            requests_per_worker: self.requests_per_worker,
             prefill: costs(&prefill),
             decode: costs(&decode),
         })
@@ -143,6 +157,7 @@ impl HardwareFlags {
         };
         profile.link_gbps = self.link_gbps.unwrap_or(profile.link_gbps);
         profile.pool_tokens = self.pool_tokens.unwrap_or(profile.pool_tokens);
+        profile.batching = self.batching.unwrap_or(profile.batching);
         let out_of_range = |field| Failure::input(format!("the profile's {field} is out of range; correct it"));
         profile.check().map_err(out_of_range)?;
         Ok(profile)

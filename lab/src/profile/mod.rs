@@ -11,6 +11,7 @@ mod sizes;
 use std::path::PathBuf;
 
 pub(crate) use costs::Costs;
+pub(crate) use file::Batching;
 use file::Profile;
 use flags::ModelFlags;
 pub(crate) use flags::{Hardware, HardwareFlags};

@@ -5,7 +5,9 @@
 use kvfabric_scheduler::Seconds;
 
 use super::{
-    file::{Experts, MAX_GPUS, MAX_POOL_TOKENS, MIN_POOL_TOKENS, Profile, VERSION, Window, rounded, rounded_cost},
+    file::{
+        Batching, Experts, MAX_GPUS, MAX_POOL_TOKENS, MIN_POOL_TOKENS, Profile, VERSION, Window, rounded, rounded_cost,
+    },
     gpu::{GPUS_IN_A_HOST, Gpu},
     sizes::Sizes,
 };
@@ -34,7 +36,8 @@ const LEAST_FOR_KV: f64 = 0.05;
 /// Without `tp`, a worker has the fewest GPUs that leave room for KV.
 pub(super) fn profile(model: &Model, gpu: &Gpu, tp: Option<usize>) -> Result<Profile> {
     let sized = |gpus: usize| Worker { model, gpu, gpus };
-    let mut sizes = (0..=MAX_GPUS.ilog2()).map(|power| sized(1 << power));
+    let powers_of_two = (0..=MAX_GPUS.ilog2()).map(|power| 1 << power);
+    let mut sizes = powers_of_two.chain(1..=MAX_GPUS).map(sized);
     let smallest = sizes.find(|worker| worker.undivided_heads().is_none() && worker.free_share() >= LEAST_FOR_KV);
     let cure = match &smallest {
         Some(worker) => format!("use --tp {}", worker.gpus),
@@ -42,7 +45,7 @@ pub(super) fn profile(model: &Model, gpu: &Gpu, tp: Option<usize>) -> Result<Pro
     };
     let worker = tp.map(sized).or(smallest).unwrap_or(sized(1));
     if let Some(heads) = worker.undivided_heads() {
-        return Err(Failure::input(format!("{} GPUs cannot share {heads} heads evenly; {cure}", worker.gpus)));
+        return Err(Failure::input(format!("{} GPUs cannot share {heads} evenly; {cure}", worker.gpus)));
     }
     let profile = worker.profile();
     if profile.pool_tokens < MIN_POOL_TOKENS {
@@ -114,6 +117,7 @@ impl Worker<'_> {
             state_bytes,
             pool_tokens: (pool_tokens as usize).min(MAX_POOL_TOKENS),
             chunk_tokens: CHUNK_TOKENS,
+            batching: Batching::Paced,
             step_cost_s,
             experts,
             windows,
@@ -128,6 +132,7 @@ impl Worker<'_> {
                 warm_up: 5.0,
             },
             assumed: Vec::new(),
+            unknown: Default::default(),
         }
     }
 
@@ -143,11 +148,14 @@ impl Worker<'_> {
         if self.gpus == 1 { self.gpu.name.into() } else { format!("{} × {}", self.gpus, self.gpu.name) }
     }
 
-    /// A number of heads that its GPUs cannot share. Several GPUs may have copies of one KV head.
-    fn undivided_heads(&self) -> Option<usize> {
+    /// The heads that its GPUs cannot share, in words. Several GPUs may have copies of one KV head.
+    fn undivided_heads(&self) -> Option<String> {
+        if let Some(heads) = self.model.heads.filter(|heads| heads % self.gpus != 0) {
+            return Some(format!("{heads} heads"));
+        }
         let mut kv_heads = self.model.caches.iter().map(|cache| cache.shards as usize);
-        let undivided = self.model.heads.filter(|heads| heads % self.gpus != 0);
-        undivided.or(kv_heads.find(|heads| heads % self.gpus != 0 && !self.gpus.is_multiple_of(*heads)))
+        let undivided = kv_heads.find(|heads| heads % self.gpus != 0 && !self.gpus.is_multiple_of(*heads))?;
+        Some(format!("{undivided} KV heads"))
     }
 
     fn memory_bytes(&self) -> f64 {
@@ -207,6 +215,8 @@ mod tests {
             ("deepseek-v3", "h200", 8),
             ("deepseek-v3", "h100", 16),
             ("gpt-oss-120b", "h100", 1),
+            // No power of two above 8 divides its 40 heads.
+            ("llama-4-maverick", "h100", 40),
         ] {
             assert_eq!(on(name, gpu, None).unwrap().gpus, gpus, "{name} on {gpu}");
         }
@@ -217,7 +227,7 @@ mod tests {
         let refusal = |name, tp| on(name, "h200", Some(tp)).err().unwrap().message;
         assert!(refusal("deepseek-v3", 4).ends_with("in the usable 508 GB of 4 × H200; use --tp 8"));
         assert_eq!(refusal("llama-3-70b", 3), "3 GPUs cannot share 64 heads evenly; use --tp 2");
-        assert!(refusal("llama-4-maverick", 5).starts_with("5 GPUs cannot share 8 heads evenly"));
+        assert!(refusal("llama-4-maverick", 5).starts_with("5 GPUs cannot share 8 KV heads evenly"));
     }
 
     #[test]

@@ -2,10 +2,13 @@
 
 use super::{
     parts::{self, Parts},
-    record::Record,
+    record::{Record, Source},
     serving::{Serving, Stack},
     units::time,
 };
+
+/// No model makes a token in less.
+const BUFFERED_MS: f64 = 0.05;
 
 pub(super) fn of(record: &Record) -> String {
     let summary = &record.summary;
@@ -27,6 +30,9 @@ pub(super) fn of(record: &Record) -> String {
     let short = record.samples.iter().filter(|sample| sample.is_short).count();
     if short > 0 {
         sentences.push(format!("{short} of the answers ended early, so the load was lighter than the workload's."));
+    }
+    if record.source == Source::Measured && summary.tpot_ms.p50.is_some_and(|ms| ms < BUFFERED_MS) {
+        sentences.push("Each answer came all at once, so something buffers it, and TTFT includes all of it.".into());
     }
     match record.highest_rate {
         Some(rate) => sentences.push(format!("The highest rate found within the SLO is {rate:.3} requests a second.")),
@@ -62,7 +68,8 @@ fn describe(part: &str, serving: Serving) -> &'static str {
         ("prefill_queue", _) => "Queueing for prefill",
         ("prefill", None) => "Prefill compute",
         ("prefill", Some(_)) => "Prefill, with any wait inside its server,",
-        ("reserve", _) => "Waiting for decode memory",
+        ("reserve", None) => "Waiting for decode memory, or for a place in a batch,",
+        ("reserve", Some(_)) => "Waiting for decode memory",
         ("transfer", _) => "Transfer",
         ("decode_queue", None) => "Waiting for a decode step",
         ("decode_queue", Some(Stack::Vllm)) => "The decode server's step for the prompt's last token, with its wait,",
@@ -82,9 +89,10 @@ fn cure(part: &str, serving: Serving) -> &'static str {
         "prefill_queue" if could_adapt => "Add prefill capacity, or let --policy adaptive deflect.",
         "prefill_queue" => "Add prefill capacity.",
         "prefill" if serving.stack.is_some() => "Add prefill capacity, faster compute or more prefix reuse.",
-        "prefill" => "Only faster compute or more prefix reuse helps.",
-        "reserve" if could_adapt => "Add decode memory, or let --policy adaptive keep requests on prefill workers.",
-        "reserve" => "Add decode memory.",
+        "prefill" => "Faster compute or more prefix reuse shortens that.",
+        "reserve" if could_adapt => "Add decode workers, or let --policy adaptive keep requests on prefill workers.",
+        "reserve" if serving.stack.is_some() => "Add decode memory.",
+        "reserve" => "Add decode workers. More memory helps only if the inter-token limit allows a larger batch.",
         "transfer" if serving.sends_in_bulk => "Send layer by layer, or use a faster link.",
         "transfer" => "Use a faster link.",
         "decode_queue" => "Add decode capacity, or use shorter steps there.",

@@ -19,7 +19,7 @@ use crate::{
     digits::significant,
     failure::{Failure, Result},
     flags::{SloFlags, count, label},
-    output::Output,
+    output::{self, Output},
     profile::{Hardware, HardwareFlags},
     results::{Record, ResultFlags, WorkerStart},
     router::Policy,
@@ -93,6 +93,7 @@ pub fn run(args: Args, output: Output) -> Result<()> {
     let slo = args.slo.get();
     let workload = args.workload.build(USUAL_REQUESTS)?;
     let hardware = args.hardware.read(&workload, slo)?;
+    hardware.cautions.iter().for_each(|caution| output::progress(caution));
     let results = args.results.prepare()?;
     let setup = Setup {
         hardware: &hardware,

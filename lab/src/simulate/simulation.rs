@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc};
 
 use kvfabric::pool::block_keys;
 use kvfabric_scheduler::{
-    Candidate, Placer, Request, Role, Seconds, Task, Unplaced, WorkerId,
+    Candidate, Placer, Request, Role, Seconds, Slo, Task, Unplaced, WorkerId,
     worker::{Job, JobId},
 };
 
@@ -18,14 +18,13 @@ use super::{
 };
 use crate::{failure::Result, workload::Item};
 
-/// The real router's default of 512 is this for four workers.
-const REQUESTS_PER_WORKER: usize = 128;
-
 pub(super) struct Simulation<'a> {
     setup: &'a Setup<'a>,
     items: &'a [&'a Item],
     page_tokens: usize,
     usual_tokens: f64,
+    /// As the router and the workers know it.
+    slo: Slo,
     placer: Placer,
     /// The prefill workers are first.
     workers: Vec<Worker>,
@@ -79,6 +78,7 @@ impl<'a> Simulation<'a> {
             items,
             page_tokens,
             usual_tokens,
+            slo: hardware.decode.told(setup.slo),
             placer,
             workers,
             network: Network::new(&profiles, setup.mode),
@@ -114,14 +114,14 @@ impl<'a> Simulation<'a> {
     }
 
     fn route(&mut self, request: usize, now: Seconds) {
-        if request - self.journal.ended >= REQUESTS_PER_WORKER * self.workers.len() {
-            return self.journal.refuse(request, "the router had too many requests under way");
+        if request - self.journal.ended >= self.setup.hardware.requests_per_worker * self.workers.len() {
+            return self.journal.refuse(request, "the router had its limit of --requests-per-worker under way");
         }
         self.inform_router(now);
         let item = self.items[request];
         let shared = item.shared_pages(self.page_tokens);
         let blocks = block_keys(&shared, 1);
-        let mut asked = Request::new(item.prompt, item.output, self.setup.slo, item.at);
+        let mut asked = Request::new(item.prompt, item.output, self.slo, item.at);
         asked.blocks = &blocks;
         asked.may_stop = false;
         match self.placer.place(&asked, now) {
@@ -139,7 +139,7 @@ impl<'a> Simulation<'a> {
         self.journal.samples[request].route = Some(chosen.route.name().into());
         self.journal.add(request, Stage::Route, now - item.at);
         let job = |task| {
-            let mut job = Job::new(request as JobId, task, self.setup.slo, item.at, item.prompt, item.output);
+            let mut job = Job::new(request as JobId, task, self.slo, item.at, item.prompt, item.output);
             job.done = chosen.cached;
             job.may_stop = false;
             job

@@ -14,11 +14,16 @@ use synthetic::Named;
 use trace::{MAX_REQUESTS, TimeUnit};
 
 use crate::{
+    digits::rough,
     failure::{Failure, Result},
     flags::{count, label, number},
+    output,
 };
 
 const BURST: usize = 8;
+/// A trace's own rate is doubted outside these, as is a pause of most of its time. Fewer requests say too little.
+const LIKELY_RATES: std::ops::Range<f64> = 0.01..500.0;
+const ENOUGH_TO_DOUBT: usize = 20;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Arrivals {
@@ -52,7 +57,7 @@ pub(crate) struct WorkloadFlags {
     arrivals: Option<Arrivals>,
     /// The first N requests [default: all of a trace]
     #[arg(long, value_name = "N", value_parser = count::<MAX_REQUESTS>)]
-    requests: Option<usize>,
+    pub(crate) requests: Option<usize>,
     /// Multiplies the length of every prompt and answer
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = number::<100>)]
     length_scale: f64,
@@ -98,7 +103,11 @@ impl WorkloadFlags {
     fn read_trace(&self, path: &Path) -> Result<Workload> {
         let overrides = trace::Overrides { block_tokens: self.trace_block_tokens, time_unit: self.trace_time_unit };
         let name = path.file_name().unwrap_or_default().to_string_lossy().into();
-        Ok(Workload { name, items: trace::read(path, self.requests, overrides)? })
+        let workload = Workload { name, items: trace::read(path, self.requests, overrides)? };
+        if let Some(doubt) = workload.doubt_about_times() {
+            output::progress(&doubt);
+        }
+        Ok(workload)
     }
 }
 
@@ -133,6 +142,32 @@ impl Workload {
         let stretch = self.rate().map_or(1.0, |own| own / rate);
         self.items.iter_mut().for_each(|item| item.at *= stretch);
         self
+    }
+
+    /// Plays it again and again at its rate, until it has this many requests. No round shares a prefix with another.
+    pub(crate) fn repeat_up_to(&mut self, requests: usize) {
+        let count = self.items.len();
+        let Some(rate) = self.rate() else { return };
+        for index in count..requests {
+            let mut item = self.items[index - count].clone();
+            item.at += count as f64 / rate;
+            item.shared.iter_mut().for_each(|passage| passage.name = Rng::with_seed(passage.name).u64(..));
+            self.items.push(item);
+        }
+    }
+
+    fn doubt_about_times(&self) -> Option<String> {
+        let rate = self.rate().filter(|_| self.items.len() >= ENOUGH_TO_DOUBT)?;
+        let pause = self.items.windows(2).map(|pair| pair[1].at - pair[0].at).fold(0.0, f64::max);
+        if pause > 0.9 * self.items.last()?.at {
+            return Some(format!(
+                "Most of {} is one pause of {} s; check it for a wrong time",
+                self.name,
+                rough(pause)
+            ));
+        }
+        let doubt = format!("{} has {} requests a second; if not, give --trace-time-unit", self.name, rough(rate));
+        (!LIKELY_RATES.contains(&rate)).then_some(doubt)
     }
 
     pub(crate) fn mean(&self, of: impl Fn(&Item) -> usize) -> f64 {

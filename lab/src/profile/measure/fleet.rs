@@ -21,7 +21,7 @@ use crate::{
     output,
     profile::{
         ModelFlags, Profile,
-        file::{MIN_POOL_TOKENS, VERSION, rounded, rounded_cost, terms},
+        file::{Batching, MIN_POOL_TOKENS, VERSION, rounded, rounded_cost, terms},
         modelled::{self, CHUNK_TOKENS, LINK_LATENCY},
         sizes::Sizes,
     },
@@ -62,6 +62,13 @@ pub(super) async fn profile(
     profile.link_gbps = rounded(or_assume(gbps, ranks * USUAL_LINK_GBPS, "link_gbps", &mut profile.assumed));
     profile.link_latency_s = rounded(or_assume(latency, LINK_LATENCY, "link_latency_s", &mut profile.assumed));
     profile.assumed.push("cold_start_s".into());
+    let together = timings.many_short.streams;
+    if together < 0.75 * f64::from(flags.streams) {
+        output::progress(&format!(
+            "Only {together:.0} of {} streams ran together. If the server limits its batch, simulations do not know that",
+            flags.streams
+        ));
+    }
     if timings.prompts.iter().any(|prompt| prompt.prefill.is_none()) {
         output::progress("No server gave its prefill times, so they include any hand-off; see --prefill-url");
     }
@@ -155,6 +162,7 @@ impl Fleet {
             state_bytes: 0,
             pool_tokens: self.description.pool_tokens,
             chunk_tokens: or_assume(chunk_tokens, CHUNK_TOKENS, "chunk_tokens", &mut assumed).max(1),
+            batching: Batching::Greedy,
             step_cost_s: Default::default(),
             experts: None,
             windows: Vec::new(),
@@ -163,6 +171,7 @@ impl Fleet {
             overhead_s: 0.0,
             cold_start_s: ColdStart::default(),
             assumed,
+            unknown: Default::default(),
         };
         if let Some(model) = model {
             self.add_sizes(model, &mut profile);

@@ -12,7 +12,7 @@ use crate::{
     output,
     profile::{
         ModelFlags, Profile,
-        file::{VERSION, rounded, rounded_cost, terms},
+        file::{Batching, VERSION, rounded, rounded_cost, terms},
     },
     results::Sample,
 };
@@ -95,6 +95,8 @@ pub(super) async fn profile(target: &Target, flags: &Flags, model: &ModelFlags) 
         Failure::input("the cluster has no link to measure; start a worker of each role, or give --link-gbps");
     let overhead_ms = |sample: &Sample| Some(sample.ttft_ms? - sample.stages_ms?[SIMULATED_STAGES].iter().sum::<f64>());
     Ok(Profile {
+        batching: Batching::Paced,
+        unknown: Default::default(),
         version: VERSION,
         name: format!("{} on {}", target.model, decode.device),
         modelled: false,

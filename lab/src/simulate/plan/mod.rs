@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use super::{Hardware, HardwareFlags, MAX_WORKERS, StoreFlags};
 use crate::{
+    digits::rough,
     failure::{Failure, Result},
     flags::{SloFlags, number},
     output::{self, Output},
@@ -19,8 +20,11 @@ use crate::{
     workload::{Workload, WorkloadFlags},
 };
 
-/// A made-up workload lasts this long, within these numbers of requests.
-const SECONDS: f64 = 120.0;
+/// A workload should last this long, and this many times the TTFT limit. In a shorter one, a cluster that is too slow
+/// meets the limit because the requests stop before its queues have grown.
+const LEAST_SECONDS: f64 = 120.0;
+const LEAST_TTFT_LIMITS: f64 = 10.0;
+/// Unless the flags say, it has requests within these numbers.
 const LEAST_REQUESTS: usize = 2000;
 const MOST_REQUESTS: usize = 100_000;
 
@@ -49,6 +53,8 @@ pub struct Args {
 struct Plan {
     feasible: bool,
     reason: Option<String>,
+    /// Why the answer may not hold.
+    cautions: Vec<String>,
     modelled: bool,
     token_bytes: usize,
     /// The GPUs in a worker.
@@ -77,11 +83,15 @@ struct Plan {
 }
 
 pub fn run(args: Args, output: Output) -> Result<()> {
-    let requests = (SECONDS * args.workload.rate.unwrap_or(1.0)) as usize;
-    let workload = args.workload.build(requests.clamp(LEAST_REQUESTS, MOST_REQUESTS))?;
+    let slo = args.slo.get();
+    let seconds = LEAST_SECONDS.max(LEAST_TTFT_LIMITS * slo.ttft);
+    let requests_at = |rate: f64| ((seconds * rate).round() as usize).min(MOST_REQUESTS);
+    let mut workload = args.workload.build(requests_at(args.workload.rate.unwrap_or(1.0)).max(LEAST_REQUESTS))?;
     let no_rate = Failure::input("those requests all come at once, so they have no rate to plan for");
     let rate = workload.rate().ok_or(no_rate)?;
-    let slo = args.slo.get();
+    if args.workload.requests.is_none() {
+        workload.repeat_up_to(requests_at(rate));
+    }
     let hardware = args.hardware.read(&workload, slo)?;
     let results = args.results.prepare()?;
     let prices = Prices {
@@ -99,8 +109,17 @@ pub fn run(args: Args, output: Output) -> Result<()> {
         tp: hardware.decode.gpus,
         max_batch,
         max_batch_bound,
+        cautions: hardware.cautions.clone(),
         ..Plan::default()
     };
+    let lasts = workload.items.len() as f64 / rate;
+    if lasts < seconds / 2.0 {
+        plan.cautions.push(format!(
+            "The requests last only {} s. A lasting load may need more workers, and takes {} requests to show",
+            rough(lasts),
+            rough(seconds * rate),
+        ));
+    }
 
     let mut chosen = None;
     if plan.reason.is_none() {

@@ -3,6 +3,7 @@
 use super::{Hardware, Plan};
 use crate::{
     digits::{rough, significant},
+    profile::Batching,
     results::Percentiles,
 };
 
@@ -46,13 +47,20 @@ impl Plan {
             ("Local", or_none(local)),
             ("Split", or_none(split)),
             ("Adaptive", or_none(self.adaptive_workers.map(roles))),
-            (
-                "Largest batch",
-                Some(format!("{}, bound by {}", counted(self.max_batch, "stream"), self.max_batch_bound)),
-            ),
+            ("Largest batch", Some(self.largest_batch(hardware))),
+            ("Batching", Some(batching(hardware.decode.batching).into())),
             ("Model", hardware.model.clone()),
         ];
-        rows.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect()
+        let cautions = self.cautions.iter().map(|caution| ("Caution", Some(caution.clone())));
+        rows.into_iter().chain(cautions).filter_map(|(name, value)| Some((name.into(), value?))).collect()
+    }
+
+    fn largest_batch(&self, hardware: &Hardware) -> String {
+        let mut text = format!("{}, bound by {}", counted(self.max_batch, "stream"), self.max_batch_bound);
+        if self.max_batch > hardware.requests_per_worker {
+            text += &format!(", but --requests-per-worker is {}", hardware.requests_per_worker);
+        }
+        text
     }
 
     fn costs(&self) -> Option<String> {
@@ -62,6 +70,13 @@ impl Plan {
             rough(1e3 * self.cost_per_1k_tokens?),
             rough(1e3 * self.cost_per_1k_output_tokens?),
         ))
+    }
+}
+
+fn batching(batching: Batching) -> &'static str {
+    match batching {
+        Batching::Paced => "paced, as by kvfabric's own workers. For vLLM or SGLang, give --batching greedy",
+        Batching::Greedy => "greedy, as by vLLM and SGLang",
     }
 }
 

@@ -51,6 +51,9 @@ pub(super) fn number(text: &str, decimal_comma: bool) -> Result<f64, &'static st
 
 /// In nanoseconds. One with no zone is in UTC.
 pub(super) fn moment(text: &str) -> Result<i128, &'static str> {
+    if text.parse::<f64>().is_ok() {
+        return Err("is no time like 2023-11-16 18:15:46.68; for numbers, give --trace-time-unit");
+    }
     // With the year first, the order of day and month is not in doubt.
     let text = text.trim_start_matches('\'').trim_end_matches(" UTC").replace('/', "-");
     let zoneless = || Ok(text.parse::<DateTime>()?.to_zoned(TimeZone::UTC)?.timestamp());
