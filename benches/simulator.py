@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """The simulator beside a real cluster of one prefill and one decode worker, on the same requests.
 
-Each pair of workload and policy has a new cluster. Its profile is measured just before, since a shared machine's speed
-drifts. A burst's requests reach a real cluster in any order, which moves a short run's median by a fifth. So there are
-several turns, each with other requests.
+Each pair of workload and policy has a new cluster. A burst's requests reach it in any order, which moves a short run's
+median by a fifth, so there are several turns with other requests. A profile is measured just before each, since a
+shared machine's speed drifts.
 """
 
 import argparse
@@ -48,8 +48,8 @@ def cluster(program: str, policy: str) -> Iterator[str]:
 
 def take_turns(program: str, workload: str, policy: str, turns: int) -> Iterator[Turn]:
     with cluster(program, policy) as url, tempfile.NamedTemporaryFile() as profile:
-        run(program, "profile", profile.name, "--url", url, "--prompt-tokens", "200")
         for seed in range(turns):
+            run(program, "profile", profile.name, "--url", url, "--prompt-tokens", "200")
             load = [*workload.split(), "--seed", str(seed), "--ttft-ms", TTFT_MS, "--inter-token-ms", INTER_TOKEN_MS]
             real = run(program, "bench", "serve", "--url", url, "--warm-up", "0", *load)
             simulated = run(program, "simulate", "--profile", profile.name, "--policy", policy, *load)
