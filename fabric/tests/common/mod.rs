@@ -53,7 +53,7 @@ fn vector(layout: &Layout, request: u64, layer: usize, part: Part, token: usize)
     for (head, bytes) in layout.head_range().zip(bytes.chunks_mut(layout.head_bytes())) {
         let place = [layout.first_layer + layer, part as usize, head, token]
             .iter()
-            .fold(request, |seed, &at| seed * 8191 + at as u64);
+            .fold(request, |seed, &at| seed.wrapping_mul(8191).wrapping_add(at as u64));
         fastrand::Rng::with_seed(place).fill(bytes);
     }
     bytes
