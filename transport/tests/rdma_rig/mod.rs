@@ -63,8 +63,13 @@ pub(crate) struct Pool(Span);
 
 impl Pool {
     pub(crate) fn new(seed: u64, len: usize) -> Self {
-        let words: Vec<_> = (seed << 32..).take(len / 8).map(|word| word.wrapping_mul(0x9E37_79B9_7F4A_7C15)).collect();
-        Self(Span { address: words.leak().as_mut_ptr() as usize, len })
+        // So that a leak check can still reach it.
+        static KEPT: Mutex<Vec<Vec<u64>>> = Mutex::new(Vec::new());
+        let mut words: Vec<_> =
+            (seed << 32..).take(len / 8).map(|word| word.wrapping_mul(0x9E37_79B9_7F4A_7C15)).collect();
+        let address = words.as_mut_ptr() as usize;
+        KEPT.lock().push(words);
+        Self(Span { address, len })
     }
 
     pub(crate) fn len(self) -> usize {
