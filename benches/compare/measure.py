@@ -42,8 +42,12 @@ def command(lane: str, shape: Shape, *flags: str) -> list[str]:
 
 
 def ours(lane: str, shape: Shape, *flags: str) -> dict[str, Any]:
+    return result_of(command(lane, shape, *flags))
+
+
+def result_of(arguments: list[str]) -> dict[str, Any]:
     """The program itself fails if a byte is wrong."""
-    done = subprocess.run(command(lane, shape, *flags), capture_output=True, text=True)
+    done = subprocess.run(arguments, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stderr.strip())
     return dict(json.loads(done.stdout))

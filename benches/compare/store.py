@@ -4,10 +4,8 @@ Each contender's best configuration is found first. They then take turns, and a 
 """
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -16,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import fio
-from measure import LARGE, Shape, head, ours, row, target
+from measure import LARGE, Shape, head, ours, result_of, row, target
 from store_peers import CONFIGS, LOG, Peer
 
 # Each contender's rate in each round, in GB/s.
@@ -40,12 +38,8 @@ def handoff_name(lane: str) -> str:
 
 
 def our_get(lane: str, shape: Shape, *flags: str) -> float:
-    """The program itself fails if a byte is wrong."""
     command = [os.environ["KVFABRIC"], "bench", "store", "--json", "--transport", lane, "--shape", shape.name]
-    done = subprocess.run([*command, "--runs", str(shape.runs), *flags], capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr.strip())
-    return float(json.loads(done.stdout)["get_gb_per_s"])
+    return float(result_of([*command, "--runs", str(shape.runs), *flags])["get_gb_per_s"])
 
 
 def our_handoff(lane: str, shape: Shape) -> float:

@@ -18,6 +18,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signals::Signals;
 use wire::Wire;
 
+/// The content type of `/metrics`.
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
 /// The parts of a time to first token. They do not overlap, and add up to it.
 pub const STAGES: [&str; 8] =
     ["tokenize", "route", "prefill_queue", "prefill", "reserve", "transfer", "decode_queue", "emit"];

@@ -13,7 +13,8 @@ use prometheus_client::{
 };
 use tokio::{net::TcpListener, sync::Semaphore, time::timeout};
 
-const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+use crate::OPEN_METRICS;
+
 const CONNECTIONS: usize = 64;
 /// For a connection, which serves one scrape.
 const LONGEST: Duration = Duration::from_secs(10);

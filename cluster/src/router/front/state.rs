@@ -33,8 +33,7 @@ pub(super) async fn live() -> Json<Value> {
 
 pub(super) async fn metrics(State(router): Shared) -> impl IntoResponse {
     let present = router.fleet.view(|workers| metrics::snapshot(workers, router.under_way()));
-    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    ([(header::CONTENT_TYPE, kind)], router.metrics.encode(&present))
+    ([(header::CONTENT_TYPE, crate::OPEN_METRICS)], router.metrics.encode(&present))
 }
 
 pub(super) async fn workers(State(router): Shared) -> Json<Value> {
